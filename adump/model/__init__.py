@@ -1,0 +1,1 @@
+"""Records, dtypes, array adapters and errors. Nothing here touches a file."""

@@ -1,0 +1,58 @@
+"""Walking a tensor block by block, so that it may be larger than memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]  # one slice per axis, each with a start and a stop and no step
+
+BLOCK_ELEMENTS = 1 << 19
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(side.stop - side.start for side in box)
+
+
+def c_strides(shape: Shape) -> Shape:
+    """Strides in elements, for C order."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def memory_order(strides: Sequence[int]) -> Shape:
+    """The axes from the slowest to the fastest; broadcast axes count as slowest."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
+
+
+def boxes(
+    shape: Shape, orders: Sequence[Shape] = (), elements: int = BLOCK_ELEMENTS
+) -> Iterator[Box]:
+    """Cover `shape` with boxes of at most `elements`, which are cheap to read in all `orders`.
+
+    With one order (C order, if none is given) the boxes are consecutive runs of memory. With
+    several they are tiles, long in the fastest axis of each.
+    """
+    if math.prod(shape) <= elements:
+        if all(shape):
+            yield whole(shape)
+        return
+    orders = list(dict.fromkeys(orders)) or [tuple(range(len(shape)))]
+    sides = [1] * len(shape)
+    for order in itertools.cycle(orders):
+        axis = next(axis for axis in reversed(order) if sides[axis] < shape[axis])
+        room = elements // (math.prod(sides) // sides[axis])
+        grown = min(2 * sides[axis], shape[axis], room)
+        if grown == sides[axis]:
+            break
+        sides[axis] = grown
+    order = orders[0]
+    for corner in itertools.product(*(range(0, shape[axis], sides[axis]) for axis in order)):
+        starts = dict(zip(order, corner, strict=True))
+        yield tuple(
+            slice(starts[axis], min(starts[axis] + sides[axis], length))
+            for axis, length in enumerate(shape)
+        )

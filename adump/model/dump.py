@@ -1,0 +1,143 @@
+"""What every source is read as."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+
+from adump.model.errors import AdumpError, suggestion
+from adump.model.operator import Operator
+from adump.model.records import TensorType
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Operators(Sequence[Operator]):
+    """Operators that are read when asked for, so that a dump may hold millions."""
+
+    def __init__(self, count: int, load: Callable[[int], Operator]) -> None:
+        self._count = count
+        self._load = load
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Operator]:
+        return map(self._load, range(self._count))
+
+    @overload
+    def __getitem__(self, key: int) -> Operator: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[Operator]: ...
+    def __getitem__(self, key: int | slice) -> Operator | list[Operator]:
+        if isinstance(key, slice):
+            return [self._load(index) for index in range(self._count)[key]]
+        if not -self._count <= operator.index(key) < self._count:
+            raise IndexError(f"no operator {key}: the dump has {self._count}")
+        return self._load(int(key) % self._count)
+
+    def __repr__(self) -> str:
+        return f"<{self._count} operators>"
+
+
+class Use(NamedTuple):
+    """One operator's reading or writing of some content."""
+
+    op: int
+    type: TensorType
+    slot: int
+    written: bool
+    digest: str
+
+
+@dataclass(eq=False, repr=False)
+class Dump:
+    """Operators in the order in which they began: `ops[i].index` is `i`."""
+
+    path: Path
+    format: str
+    ops: Sequence[Operator]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    problems: Sequence[str] = ()  # damage found on opening; the rest is readable
+    incomplete: str = ""  # why the dump may lack part of the run
+    stopped: bool = False  # whether capture gave up while the program went on
+    options: Mapping[str, Any] = field(default_factory=dict)  # what it was opened with
+
+    def close(self) -> None:
+        """Let go of the dump's files."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def parts(self) -> Sequence["Dump"]:
+        """The dumps that this one is made of: one for each rank of a run, or just itself."""
+        return [self]
+
+    def named(self, name: str) -> list[int]:
+        """The indices of the operators that have this name."""
+        return [op.index for op in self.ops if op.name == name]
+
+    def uses(self, digests: Collection[str], near: int) -> list[Use]:
+        """Where the rank of operator `near` reads or writes these digests, in operator order."""
+        rank = self.ops[near].rank
+        return [
+            Use(op.index, tensor.type, tensor.index, written, tensor.digest)
+            for op in self.ops
+            for written, tensors in ((False, op.inputs), (True, op.outputs + op.changed_inputs))
+            for tensor in tensors
+            if tensor.digest in digests and op.rank == rank
+        ]
+
+    def op(self, key: int | str) -> Operator:
+        """The operator with this index, or the only one with this name."""
+        if isinstance(key, str) and not (key.isascii() and key.removeprefix("-").isdigit()):
+            found = self.named(key)
+        elif -len(self.ops) <= int(key) < len(self.ops):
+            found = [int(key)]
+        elif not (found := self.named(str(key))):
+            span = f"its indices are 0 to {len(self.ops) - 1}" if self.ops else "it has none"
+            raise AdumpError(f"{self.path} has no operator {key}: {span}")
+        if not found:
+            near = suggestion(str(key), {op.name for op in self.ops[:10_000]})
+            raise AdumpError(
+                f"{self.path} has no operator named {key!r}.{near or ' `adump ls` lists them.'}"
+            )
+        if len(found) > 1:
+            some = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+            raise AdumpError(
+                f"{self.path} has {len(found)} operators named {key!r}; give an index: {some}"
+            )
+        return self.ops[found[0]]
+
+    def to_frame(self, statistics: bool = False) -> "pd.DataFrame":
+        """A row per tensor. `statistics=True` reads the data, and adds min, max, mean and more."""
+        import pandas as pd
+
+        rows, measured = [], []
+        for op in self.ops:
+            for t in op.tensors:
+                about = op.index, op.type, op.name, str(op.status), op.step, op.rank
+                rows.append((*about, t.type.word, t.index, t.name, t.dtype_name, t.shape, t.digest))
+                if statistics:
+                    measured.append(asdict(found) if (found := t.statistics()) else {})
+        columns = "op type name status step rank role slot tensor dtype shape digest"
+        frame = pd.DataFrame(rows, columns=columns.split())
+        return frame.join(pd.DataFrame(measured)) if statistics else frame
+
+    def ops_frame(self) -> "pd.DataFrame":
+        """A row per operator."""
+        import pandas as pd
+
+        columns = ["index", "type", "name", "status", "step", "rank", "parent", "module"]
+        columns += ["start_ns", "end_ns"]
+        rows = map(operator.attrgetter(*columns), self.ops)
+        frame = pd.DataFrame(list(rows), columns=columns, dtype=object)
+        return frame.assign(status=frame["status"].map(str)).convert_dtypes()
+
+    def __repr__(self) -> str:
+        return f"<Dump {str(self.path)!r}: {self.format}, {len(self.ops):,} operators>"

@@ -1,0 +1,40 @@
+"""The errors and warnings that adump raises on purpose."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+from adump.model.codes import INVALID_PARAMETER
+
+
+class AdumpError(Exception):
+    """Something adump was asked to do cannot be done. `code` is CANN's number, if it has one."""
+
+    exit_code = 2
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class DamageError(AdumpError):
+    """Bytes of a dump are missing or fail their checksum."""
+
+
+class AdumpWarning(UserWarning):
+    """The program can go on, but its dump or result is not what the user may expect."""
+
+
+def invalid(field: str, value: object, allowed: str) -> AdumpError:
+    """The error for a bad setting: the field, its value and what is allowed."""
+    return AdumpError(f"{field} is {value!r}, but must be {allowed}", INVALID_PARAMETER)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A ' Did you mean ...?' sentence to append to a message, or nothing."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AdumpWarning, stacklevel=3)

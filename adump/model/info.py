@@ -1,0 +1,74 @@
+"""An operator as its launcher describes it: live tensors, before anything is written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout, Task, TensorType
+
+
+class Keep(Enum):
+    """The most that a dump should hold of a tensor."""
+
+    DATA = "data"
+    STATISTICS = "statistics"  # and the digest
+    DIGEST = "digest"
+    SHAPE = "shape"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorDetails:
+    """What only some tensors have. It stands apart so that the usual tensor is quick to build."""
+
+    axes: tuple[str, ...] = ()
+    layout: Layout | None = None
+    batch: Batch | None = None
+    attrs: Mapping[str, Any] | None = None
+    keep: Keep = Keep.DATA
+    device: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TensorInfo:
+    """A live tensor. `args_offset` is the index of its 8-byte slot in the argument block."""
+
+    tensor: Any
+    type: TensorType
+    name: str = ""
+    address_type: AddressType = AddressType.TRADITIONAL
+    args_offset: int = 0
+    details: TensorDetails | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OperatorDetails:
+    """What only some operators have.
+
+    `buffers` holds the live memory behind device infos, to be read again after an exception.
+    `context` is for whoever launched the operator, such as a graph's edges; a diff ignores it.
+    """
+
+    precision: str = ""
+    module: str = ""
+    call_site: CallSite | None = None
+    step: int | None = None
+    buffers: Mapping[str, memoryview] | None = None
+    context: Mapping[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OperatorInfo:
+    """One launch. Among `arguments`, a `TensorRef` marks where a tensor stood in the call."""
+
+    type: str
+    name: str
+    aging: bool
+    task: Task | None
+    tensors: tuple[TensorInfo, ...]
+    device_infos: tuple[DeviceInfo, ...] = ()
+    additional_info: Mapping[str, str] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    details: OperatorDetails | None = None

@@ -1,0 +1,158 @@
+"""The small records that describe operators and tensors, shared by the way in and the way out.
+
+The dump format stores these by their field names, so fields may be added but never renamed.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from adump.model import codes
+from adump.model.validation import uint32
+
+NO_ID = 0xFFFFFFFF
+
+
+class TensorType(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    WORKSPACE = 2
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+class AddressType(IntEnum):
+    """How deep the kernel's pointer is. adump records it and never follows an address."""
+
+    TRADITIONAL = 0  # a slot that holds the data's address
+    NOTILING = 1  # a slot that leads to a descriptor
+    RAW = 2  # the data's address
+
+
+class Status(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    UNFINISHED = "unfinished"
+
+
+class ExceptionKind(StrEnum):
+    AICORE = "AICORE"
+    FFTS_PLUS = "FFTS_PLUS"
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """The ids by which a device knows one launch."""
+
+    device_id: int
+    task_id: int
+    stream_id: int
+    context_id: int = NO_ID
+
+    def __str__(self) -> str:
+        context = "" if self.context_id == NO_ID else f", context {self.context_id}"
+        return f"device {self.device_id}, stream {self.stream_id}, task {self.task_id}{context}"
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A named range of device memory; `data` is its content, where the host had a copy."""
+
+    name: str
+    address: int
+    length: int
+    data: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ExceptionInfo:
+    """What went wrong: a device's report by ids, a Python exception, or both."""
+
+    device_id: int = NO_ID
+    task_id: int = NO_ID
+    stream_id: int = NO_ID
+    return_code: int = 0
+    context_id: int = NO_ID
+    thread_id: int = NO_ID
+    type: str = ""
+    message: str = ""
+    traceback: str = ""
+
+    def __post_init__(self) -> None:
+        for id_ in ("device_id", "task_id", "stream_id", "return_code", "context_id", "thread_id"):
+            object.__setattr__(self, id_, uint32(id_, getattr(self, id_)))
+
+    @property
+    def kind(self) -> ExceptionKind:
+        return ExceptionKind.AICORE if self.context_id == NO_ID else ExceptionKind.FFTS_PLUS
+
+    @property
+    def task(self) -> Task:
+        return Task(self.device_id, self.task_id, self.stream_id, self.context_id)
+
+    @property
+    def meaning(self) -> str:
+        """The return code in words."""
+        return codes.meaning(self.return_code)
+
+    def __str__(self) -> str:
+        code = f"{self.meaning} ({self.return_code})" if self.return_code else ""
+        return ": ".join(filter(None, (self.type, code, self.message))) or "device exception"
+
+
+@dataclass(frozen=True, slots=True)
+class CallSite:
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f" in {self.function}" if self.function else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A device layout such as NC1HWC0, and the logical tensor that it holds.
+
+    `axes` orders the logical axes, such as "NCHW"; left empty, it is inferred from the shapes.
+    """
+
+    format: str
+    shape: tuple[int, ...]
+    axes: str = ""
+    groups: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Which message made each row of a tensor along `axis`. Any further rows are padding."""
+
+    messages: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """A tensor in a few numbers, each None where unknown.
+
+    adump takes min, max, mean and the L2 norm over the finite elements, by modulus if complex.
+    """
+
+    min: int | float | None = None
+    max: int | float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    nan: int | None = None
+    posinf: int | None = None
+    neginf: int | None = None
+    zeros: int | None = None
+
+    @property
+    def infinite(self) -> int:
+        return (self.posinf or 0) + (self.neginf or 0)
+
+    @property
+    def nonfinite(self) -> int:
+        return (self.nan or 0) + self.infinite

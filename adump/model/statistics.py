@@ -1,0 +1,80 @@
+"""Statistics and histograms of a tensor, from its blocks."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from adump.model import dtypes
+from adump.model.dtypes import Array
+from adump.model.records import Statistics
+
+
+def real_values(block: Array) -> Array:
+    """A block as flat float64 values; complex ones by modulus."""
+    with np.errstate(all="ignore"):
+        wide = block.astype(dtypes.wide_dtype(dtypes.name_of(block.dtype))).ravel("K")
+        if wide.dtype.kind == "c":  # abs() would call (inf, nan) infinite
+            wide = np.where(np.isnan(wide), np.nan, np.abs(wide))
+        return wide.astype(np.float64, copy=False)
+
+
+def l2_norm(values: Array) -> float:
+    """The norm of flat, finite, real values, also where their squares overflow or underflow."""
+    with np.errstate(all="ignore"):
+        total = float(np.einsum("i,i", values, values))
+        if 1e-280 < total < 1e280:
+            return math.sqrt(total)
+        scale = np.abs(values).max(initial=0)
+        return float(scale * np.sqrt(np.square(values / scale).sum())) if scale else 0.0
+
+
+def count_nonfinite(blocks: Iterable[Array]) -> tuple[int, int]:
+    """How many elements are NaN, and how many others are infinite."""
+    nan = nonfinite = 0
+    with np.errstate(invalid="ignore"):
+        for block in blocks:
+            if bad := block.size - int(np.count_nonzero(np.isfinite(block))):
+                nonfinite += bad
+                nan += int(np.count_nonzero(np.isnan(block)))
+    return nan, nonfinite - nan
+
+
+def measure(blocks: Iterable[Array]) -> Statistics:
+    nan = posinf = neginf = zeros = 0
+    extremes: list[int | float] = []
+    means, counts, norm = [], [], 0.0
+    for block in blocks:
+        values = real_values(block)
+        finite = np.isfinite(values)
+        if not finite.all():
+            nan += int(np.count_nonzero(np.isnan(values)))
+            posinf += int(np.count_nonzero(values == np.inf))
+            neginf += int(np.count_nonzero(values == -np.inf))
+            values = values[finite]
+        if not values.size:
+            continue
+        exact = block if block.dtype.kind in "iu" else values
+        extremes += exact.min().item(), exact.max().item()
+        zeros += int(np.count_nonzero(values == 0))
+        with np.errstate(all="ignore"):
+            mean = float(values.mean())
+            means.append(mean if math.isfinite(mean) else float((values / values.size).sum()))
+        counts.append(values.size)
+        norm = math.hypot(norm, l2_norm(values))
+    if not counts:
+        return Statistics(nan=nan, posinf=posinf, neginf=neginf, zeros=0)
+    total = sum(counts)
+    mean = sum(mean * (count / total) for mean, count in zip(means, counts, strict=True))
+    return Statistics(min(extremes), max(extremes), mean, norm, nan, posinf, neginf, zeros)
+
+
+def histogram(blocks: Iterable[Array], low: float, high: float, bins: int) -> list[int]:
+    """Count the finite values in equal bins from `low` to `high`, which enclose them."""
+    counts = np.zeros(bins, np.int64)
+    width = high / 2 - low / 2  # halves, so that the widest range does not overflow
+    for block in blocks:
+        values = real_values(block)
+        position = (values[np.isfinite(values)] / 2 - low / 2) / (width or 1) * bins
+        counts += np.bincount(position.astype(np.intp).clip(0, bins - 1), minlength=bins)
+    return [int(count) for count in counts]

@@ -1,0 +1,87 @@
+"""Spreading NumPy work over this process's cores."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Work here is bound by memory and the GIL long before a large host runs out of cores.
+_MOST = 8
+_local = threading.local()
+
+
+def cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def available() -> int:
+    """How many threads the calling thread may use."""
+    return 1 if getattr(_local, "alone", False) else min(cores(), _MOST)
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+class _SerialBlas:
+    """Keeps BLAS to one thread while any of ours run. The setting is the whole process's."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = _blas().limit(limits=1, user_api="blas")
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+_serial_blas = _SerialBlas()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Start no threads from this one, since its siblings use the other cores."""
+    before, _local.alone = getattr(_local, "alone", False), True
+    try:
+        with _serial_blas:
+            yield
+    finally:
+        _local.alone = before
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, on several threads, in order, and with few items under way at a time."""
+    items = iter(items)
+    first = list(islice(items, 2))
+    if len(first) < 2 or (count := available()) < 2:
+        yield from map(function, chain(first, items))
+        return
+    pool = ThreadPoolExecutor(count, initializer=lambda: setattr(_local, "alone", True))
+    with _serial_blas, pool:
+        running: deque[Future[R]] = deque()
+        for item in chain(first, items):
+            running.append(pool.submit(function, item))
+            if len(running) > 2 * count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
