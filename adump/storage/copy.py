@@ -1,0 +1,122 @@
+"""Writing the operators of any dump as a closed adump file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from adump.model import values
+from adump.model.dump import Dump
+from adump.model.errors import DamageError
+from adump.model.operator import Operator
+from adump.model.records import Status
+from adump.model.tensor import Tensor
+from adump.storage.outputs import new_file
+from adump.storage.records import Begin, End, TensorRecord
+from adump.storage.writer import Writer
+
+
+def write_copy(
+    dump: Dump,
+    path: Path,
+    indices: Iterable[int] | None = None,
+    *,
+    overwrite: bool = False,
+    compress: bool = False,
+) -> tuple[int, list[str]]:
+    """Copy all operators, or those at `indices`. Return their count, and what was damaged."""
+    with new_file(path, overwrite, [part.path for part in dump.parts()]) as scratch:
+        copier = _Copier(Writer(scratch, overwrite=True, compress=compress))
+        try:
+            source = {"file": dump.path.name, "format": dump.format}
+            copier.writer.annotate({**dump.metadata, "copied_from": source})
+            if indices is None:
+                copier.lost += dump.problems
+            for index in range(len(dump.ops)) if indices is None else indices:
+                copier.copy(dump.ops[index], selected=indices is not None)
+            reasons = [f"it was copied from a damaged dump: {lost}" for lost in copier.lost[:1]]
+            if dump.incomplete and (indices is None or (dump.stopped and copier.unfinished)):
+                was_live = dump.incomplete.replace("it is still", "it was copied while still")
+                reasons.insert(0, was_live)
+            if reasons:
+                copier.writer.mark_incomplete("; ".join(reasons), stopped=dump.stopped)
+        except BaseException:
+            copier.writer.discard()
+            raise
+        copier.writer.close()
+    return copier.writer.count, copier.lost
+
+
+class _Copier:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.lost: list[str] = []
+        self.unfinished = False
+        self._new_index: dict[int, int] = {}
+
+    def copy(self, op: Operator, selected: bool) -> None:
+        index = self._new_index[op.index] = self.writer.count
+        notes = op.notes
+        if op.damage:
+            self.lost.append(f"op {op.index}: {op.damage}")
+            notes += (op.damage,)
+        if selected and index != op.index:
+            notes += (f"it was op {op.index} of the dump that it was cut from",)
+        begin = Begin(
+            index,
+            op.type,
+            op.name,
+            [self._tensor(op, tensor) for tensor in op.inputs],
+            op.start_ns,
+            op.step,
+            None if op.parent is None else self._new_index.get(op.parent),
+            op.task,
+            op.aging,
+            op.thread,
+            op.call_site,
+            values.encode_all(op.arguments) or None,
+            dict(op.additional_info) or None,
+            op.device_infos,
+            op.rank,
+            op.module,
+            op.precision,
+            values.encode_all(op.context) or None,
+            notes,
+        )
+        later = (*op.outputs, *op.workspaces, *op.changed_inputs)
+        if op.status is Status.UNFINISHED:
+            self.unfinished = True
+            begin.tensors += (self._tensor(op, tensor) for tensor in (*op.outputs, *op.workspaces))
+        self.writer.append(begin)
+        if op.status is not Status.UNFINISHED:
+            tensors = [self._tensor(op, tensor) for tensor in later]
+            self.writer.append(End(index, tensors, op.end_ns, op.status, op.exception))
+
+    def _tensor(self, op: Operator, tensor: Tensor) -> TensorRecord:
+        stored = tensor.stored or tensor
+        record = TensorRecord(
+            tensor.type,
+            tensor.index,
+            stored.dtype_name,
+            stored.shape,
+            tensor.name,
+            tensor.address_type,
+            tensor.args_offset,
+            digest=tensor.digest,
+            strides=stored.strides,
+            memory_strides=tensor.memory_strides,
+            big_endian=stored.big_endian,
+            device=tensor.device,
+            axes=tensor.axes,
+            layout=tensor.layout,
+            batch=tensor.batch,
+            statistics=tensor.recorded_statistics,
+            attrs=values.encode_all(tensor.attrs) or None,
+            poisoned=tensor.poisoned,
+            note=tensor.note,
+        )
+        try:
+            if stored.has_data:
+                self.writer.store(record, stored)
+        except DamageError:
+            self.lost.append(f"op {op.index}: {tensor.label} is damaged")
+            record.digest, record.note = "", "its data was damaged in the dump that it came from"
+        return record

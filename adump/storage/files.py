@@ -1,0 +1,91 @@
+"""Positioned reads and writes, and the rule that no file is replaced unasked."""
+
+import contextlib
+import fcntl
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from adump.model.digests import Bytes
+from adump.model.dtypes import Array
+from adump.model.errors import AdumpError, DamageError
+
+
+def write_at(fd: int, data: Bytes, address: int) -> None:
+    done = os.pwrite(fd, data, address)
+    while done < len(data):
+        done += os.pwrite(fd, memoryview(data)[done:], address + done)
+
+
+class InputFile:
+    """A file that any thread may read, and that refuses a range beyond its end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._fd = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise AdumpError(f"cannot read {path}: {error.strerror}") from error
+        self.close = weakref.finalize(self, os.close, self._fd)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor()).st_size
+
+    def _descriptor(self) -> int:
+        if not self.close.alive:
+            raise AdumpError(f"{self.path} is closed; read its tensors inside the `with` block")
+        return self._fd
+
+    def read(self, address: int, length: int) -> bytes:
+        """Up to `length` bytes; fewer where the file ends."""
+        length = min(length, self.size - address)
+        return os.pread(self._fd, length, address) if length > 0 else b""
+
+    def read_array(self, address: int, length: int) -> Array:
+        """Exactly `length` bytes, as a fresh array."""
+        if address + length <= self.size:
+            array = np.empty(length, np.uint8)
+            done = 0
+            while done < length and (n := os.preadv(self._fd, [array[done:].data], address + done)):
+                done += n
+            if done == length:
+                return array
+        raise DamageError(f"{self.path} ends before byte {address + length:,}: it was cut short")
+
+    def has_writer(self) -> bool:
+        """Whether a live capture holds the file."""
+        try:
+            fcntl.flock(self._descriptor(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:  # any other error: the file system has no locks
+            return isinstance(error, BlockingIOError)
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        return False
+
+
+def exists_error(path: Path) -> AdumpError:
+    return AdumpError(
+        f"{path} already exists; choose another name, or pass --overwrite (overwrite=True)"
+    )
+
+
+def create(path: Path, overwrite: bool) -> int:
+    """Create `path` and its folders, and hold its lock for as long as this process lives."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if overwrite and path.is_file():
+            if InputFile(path).has_writer():
+                raise AdumpError(
+                    f"another capture is writing {path}; put {{rank}} or {{pid}} in the path"
+                )
+            path.unlink()  # truncating would pull the bytes from under anyone who reads it
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and path.is_file():
+            raise exists_error(path) from None
+        raise AdumpError(f"cannot create {path}: {error.strerror}") from error
+    with contextlib.suppress(OSError):  # without locks, a live dump reads as an interrupted one
+        fcntl.flock(fd, fcntl.LOCK_EX)
+    return fd

@@ -1,0 +1,174 @@
+"""The log: checksummed frames in a chain of segments.
+
+A segment starts and ends with a link to the next one. A frame is a head, the bytes of small
+tensors, and a record; it goes out in one write, so the record's checksum vouches for all of it.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from adump.model.errors import AdumpError, DamageError
+from adump.model.limits import MAX_RECORD_BYTES
+from adump.storage import records
+from adump.storage.files import InputFile, write_at
+from adump.storage.records import Record
+
+if TYPE_CHECKING:
+    from adump.storage.container import Container
+
+_MAGIC = b"\xadREC"
+_HEAD = struct.Struct("<4sIIQ")  # magic, data length, record length, checksum
+_LINK = struct.Struct("<QQQ")  # the next segment's address and size, checksum
+_SMALLEST_SEGMENT = 16 << 10
+_LARGEST_SEGMENT = 8 << 20  # unless one record needs more
+_SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
+
+
+class RecordTooLarge(AdumpError):
+    pass
+
+
+def _link(address: int, size: int) -> bytes:
+    return _LINK.pack(address, size, xxh3_64_intdigest(struct.pack("<QQ", address, size)))
+
+
+class LogWriter:
+    def __init__(self, container: "Container") -> None:
+        self._container = container
+        self._fd = container.fd
+        self.segments: list[tuple[int, int]] = []
+        self._held: list[bytes] = []
+        self._held_bytes = self._at = self._limit = self._total = 0
+        self._grow(0)
+
+    def hold(self, data: bytes) -> int:
+        """Keep `data` for the next frame, and return the address that it will have."""
+        address = self._at + _HEAD.size + self._held_bytes
+        if address + len(data) > self._limit:
+            self._grow(len(data))
+            address = self._at + _HEAD.size
+        self._held.append(data)
+        self._held_bytes += len(data)
+        return address
+
+    def append(self, record: Record) -> int:
+        """Write the held data and `record`, and return the frame's address."""
+        body = records.encode(record)
+        if len(body) > MAX_RECORD_BYTES:
+            raise RecordTooLarge(f"a record of {len(body):,} bytes is past the limit of 64 MiB")
+        if self._at + _HEAD.size + self._held_bytes + len(body) > self._limit:
+            self._grow(len(body))
+        return self._write(body)
+
+    def _write(self, body: bytes) -> int:
+        at = self._at
+        # Seeded by its address, a frame inside a tensor's data can never pass for one of ours.
+        head = _HEAD.pack(_MAGIC, self._held_bytes, len(body), xxh3_64_intdigest(body, at))
+        frame = b"".join((head, *self._held, body))
+        write_at(self._fd, frame, at)
+        self._at, self._held, self._held_bytes = at + len(frame), [], 0
+        return at
+
+    def _grow(self, needed: int) -> None:
+        self._container.afford(needed)
+        if self._held:
+            self._write(b"")
+        wanted = min(max(self._total // 4, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
+        wanted = int(min(wanted, max(self._container.room / 8, 2048)))
+        size = max(wanted, needed + _HEAD.size + 2 * _LINK.size + 1024)
+        dataset, address = self._container.reserve((size,), np.dtype(np.uint8))
+        self._container.name(dataset, f"log/{len(self.segments)}")
+        # The file now reaches the segment's end, so a shorter one is known to be cut.
+        write_at(self._fd, bytes(_LINK.size), address + size - _LINK.size)
+        if self.segments:
+            for place in (self.segments[-1][0], self._limit):
+                write_at(self._fd, _link(address, size), place)
+        self.segments.append((address, size))
+        self._total += size
+        self._at, self._limit = address + _LINK.size, address + size - _LINK.size
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
+
+
+def read_record(file: InputFile, address: int) -> Record:
+    """The record of the frame at `address`."""
+    head = file.read(address, _HEAD.size)
+    if len(head) == _HEAD.size:
+        magic, data_length, length, checksum = _HEAD.unpack(head)
+        if magic == _MAGIC and length <= MAX_RECORD_BYTES:
+            body = file.read(address + _HEAD.size + data_length, length)
+            if xxh3_64_intdigest(body, address) == checksum:
+                return records.decode(body)
+    raise DamageError("it fails its checksum")
+
+
+def scan(
+    file: InputFile, segment: tuple[int, int] | None, problems: list[str], live: bool = False
+) -> Iterator[tuple[int, Record]]:
+    """Every whole record with its address. Damage is skipped, and described in `problems`.
+
+    `live` allows for a last frame that a writer has not finished, and perhaps never will.
+    """
+    while segment:
+        address, size = segment
+        if not 2 * _LINK.size <= size <= _SEGMENT_LIMIT:
+            problems.append(f"the log segment at byte {address:,} has an impossible size")
+            return
+        ends = (address, address + size - _LINK.size)
+        links = [file.read(at, _LINK.size) for at in ends]
+        segment = next(filter(None, (_follow(link, address + size) for link in links)), None)
+        last = live and not segment
+        expected = _link(*segment) if segment else bytes(_LINK.size)
+        if file.size < address + size:
+            problems.append(f"the file is cut short inside the log segment at byte {address:,}")
+        elif any(link != expected and not (live and not any(link)) for link in links):
+            problems.append(f"a link of the log segment at byte {address:,} is damaged")
+        start = address + _LINK.size
+        content = file.read(start, size - 2 * _LINK.size).rstrip(b"\0")
+        if last:  # Writes go in order, so whatever precedes a byte once seen is there by now.
+            content = file.read(start, len(content))
+        yield from _frames(content, start, problems, last)
+
+
+def _follow(link: bytes, after: int) -> tuple[int, int] | None:
+    if len(link) < _LINK.size:
+        return None
+    address, size, _ = _LINK.unpack(link)
+    return (address, size) if address >= after and link == _link(address, size) else None
+
+
+def _frames(
+    content: bytes, start: int, problems: list[str], last: bool
+) -> Iterator[tuple[int, Record]]:
+    at, used, damage = 0, len(content), None
+    content += bytes(_HEAD.size)
+    # Each false frame costs a checksum, and a crafted file could be nothing but false frames.
+    patience = 8 * used
+    while 0 <= at < used and patience > 0:
+        magic, data_length, length, checksum = _HEAD.unpack_from(content, at)
+        end = at + _HEAD.size + data_length + length
+        body = content[end - length : end] if magic == _MAGIC and end <= used else b""
+        if magic == _MAGIC and xxh3_64_intdigest(body, start + at) == checksum:
+            if damage is not None:
+                problems.append(f"the log is damaged from byte {damage:,} to {start + at:,}")
+                damage = None
+            try:
+                if length:
+                    yield start + at, records.decode(body)
+            except DamageError as error:
+                problems.append(f"the record at byte {start + at:,} is damaged: {error}")
+            at = end
+            continue
+        if damage is None:
+            cut = used - at < _HEAD.size or (magic == _MAGIC and end > used)
+            damage, torn = start + at, last and cut
+        patience -= len(body)
+        at = content.find(_MAGIC, at + 1)
+    if damage is not None and not torn:
+        problems.append(f"the log is damaged from byte {damage:,} to {start + used:,}")

@@ -1,0 +1,38 @@
+"""Output files that appear whole or not at all, and never in another file's place unasked."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from adump.model.errors import AdumpError
+from adump.storage.files import exists_error
+
+
+def check_output(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an output that exists, unless asked to replace it, and one that is an input."""
+    if not os.path.lexists(path):
+        return
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise AdumpError(f"{path} is also being read; choose another name for the output")
+    if path.is_dir():
+        raise AdumpError(f"{path} is a folder; give the name of a file")
+    if not overwrite:
+        raise exists_error(path)
+
+
+@contextlib.contextmanager
+def new_file(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a scratch path to write, which becomes `path` if the block ends well."""
+    check_output(path, overwrite, inputs)
+    scratch = path.with_name(f".{os.getpid()}.part{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        check_output(path, overwrite)
+        scratch.replace(path)
+    except OSError as error:
+        raise AdumpError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()

@@ -1,0 +1,233 @@
+"""Reading one dump, closed or not, by plain reads alone: the HDF5 library never sees the file."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from adump.model import dtypes, values
+from adump.model.blocks import c_strides, memory_order
+from adump.model.dtypes import Array
+from adump.model.dump import Dump, Operators, Use
+from adump.model.errors import AdumpError, DamageError
+from adump.model.limits import MAX_BROADCAST_ELEMENTS
+from adump.model.operator import Operator
+from adump.model.records import Status, TensorType
+from adump.model.sources import Source, StridedSource
+from adump.model.tensor import Tensor
+from adump.storage import header, log, tables
+from adump.storage.blobs import BlobReader
+from adump.storage.files import InputFile
+from adump.storage.records import Begin, End, Metadata, TensorRecord
+
+R = TypeVar("R", Begin, End, Metadata)
+
+
+class StoredDump(Dump):
+    """A dump in adump's own format. `salvage` admits a closed file that has lost its end."""
+
+    def __init__(self, path: Path, salvage: bool = False) -> None:
+        self.file = InputFile(path)
+        self.header, header_whole = header.read(self.file)
+        closed = self.header.closed
+        if closed and self.file.size < closed.size and not salvage:
+            raise AdumpError(
+                f"{path} is truncated: it has {self.file.size:,} of {closed.size:,} bytes; copy it "
+                "again, or save what is left with `adump recover`"
+            )
+        problems = [] if header_whole else ["one copy of the header is damaged"]
+        self._built: tables.Tables | None = None
+        try:
+            if not closed:
+                raise DamageError("it was never written")
+            self.table = tables.read(self.file, tables.OPERATORS, closed.operators)
+            metadata = self._record(closed.metadata, Metadata).values
+        except DamageError as error:
+            if closed:
+                problems.append(f"the index is damaged, so the log was read instead: {error}")
+            self._built = self._build(problems)
+            self.table = tables.join(tables.OPERATORS, self._built.operators())
+            metadata = self._built.metadata
+        try:
+            metadata = values.decode_all(metadata)
+        except AdumpError as error:
+            raise AdumpError(f"{path} has bad metadata: {error}") from error
+        super().__init__(
+            path,
+            f"{header.FORMAT} {header.VERSION}",
+            Operators(len(self.table), self.load),
+            metadata,
+            problems,
+            self.header.incomplete or ("" if closed else self._why_unclosed()),
+            self.header.stopped,
+        )
+
+    def _why_unclosed(self) -> str:
+        if self.file.has_writer():
+            return "it is still being written"
+        return "its process ended without closing it"
+
+    def _build(self, problems: list[str]) -> tables.Tables:
+        live = self.header.closed is None
+        return tables.Tables(log.scan(self.file, self.header.log, problems, live), problems)
+
+    def close(self) -> None:
+        self.file.close()
+
+    def named(self, name: str) -> list[int]:
+        candidates = np.flatnonzero(self.table["name"] == tables.cell(name).rstrip(b"\0"))
+        return [index for index in candidates.tolist() if self.ops[index].name == name]
+
+    @cached_property
+    def _tensor_table(self) -> Array:
+        if self.header.closed and not self._built:
+            try:
+                return tables.read(self.file, tables.TENSORS, self.header.closed.tensors)
+            except DamageError:
+                pass  # the log has the same facts, and `verify` reports the damage
+        return tables.join(tables.TENSORS, (self._built or self._build([])).tensors())
+
+    def uses(self, digests: Collection[str], near: int) -> list[Use]:
+        table = self._tensor_table
+        wanted = np.zeros(len(table), bool)
+        for digest in digests:
+            wanted |= table["digest"] == digest.encode("ascii", "replace")
+        roles = {b"input": TensorType.INPUT, b"output": TensorType.OUTPUT}
+        rows = table[wanted][["op", "role", "slot", "after", "digest"]].tolist()
+        return sorted(
+            Use(op, roles[role], slot, bool(after), digest.decode("ascii", "replace"))
+            for op, role, slot, after, digest in rows
+            if role in roles and 0 <= op < len(self.table)
+        )
+
+    def _record(self, address: int, kind: type[R]) -> R:
+        record = log.read_record(self.file, max(address, 0))
+        if not isinstance(record, kind):
+            raise DamageError("another kind of record is in its place")
+        return record
+
+    def load(self, index: int) -> Operator:
+        kind, name, status, step, _, _, _, begin_at, *ends_at = self.table[index].item()
+        damage, ends = [], []
+        for word, address in zip(("end", "exception"), ends_at, strict=True):
+            try:
+                if address:
+                    ends.append(self._record(address, End))
+            except DamageError as error:
+                damage.append(f"its {word} record is damaged: {error}")
+        status = _STATUSES.get(status, Status.UNFINISHED)
+        try:
+            begin = self._record(begin_at, Begin)
+            return self._operator(index, status, begin, ends, "; ".join(damage))
+        except AdumpError as error:
+            if not self.file.close.alive:
+                raise
+            kind, name = (text.decode(errors="replace") or "?" for text in (kind, name))
+            why = f"its begin record is damaged: {error}"
+            return Operator(index, kind, name, status, step=step, damage=why)
+
+    def _operator(
+        self, index: int, status: Status, begin: Begin, ends: list[End], damage: str
+    ) -> Operator:
+        slots: tuple[dict[int, Tensor], ...] = ({}, {}, {})
+        for record in begin.tensors:
+            slots[record.role][record.slot] = self._tensor(index, record)
+        device_infos = {info.name: info for info in begin.device_infos}
+        exception, notes = None, begin.notes
+        for end in ends:
+            for record in end.tensors:
+                tensor = self._tensor(index, record)
+                before = slots[TensorType.INPUT].get(record.slot)
+                if record.role is TensorType.INPUT and before:
+                    tensor = replace(before, after=tensor)
+                slots[record.role][record.slot] = tensor
+            device_infos.update((info.name, info) for info in end.device_infos)
+            exception = end.exception or exception
+            notes += end.notes
+        inputs, outputs, workspaces = (tuple(by[slot] for slot in sorted(by)) for by in slots)
+        return Operator(
+            index,
+            begin.type,
+            begin.name,
+            status,
+            inputs,
+            outputs,
+            workspaces,
+            step=begin.step,
+            rank=begin.rank,
+            parent=begin.parent if begin.parent is None or begin.parent < index else None,
+            task=begin.task,
+            aging=begin.aging,
+            arguments=values.decode_all(begin.arguments or {}),
+            additional_info=begin.additional_info or {},
+            device_infos=tuple(device_infos.values()),
+            exception=exception,
+            start_ns=begin.time,
+            end_ns=ends[0].time if ends else None,
+            thread=begin.thread,
+            call_site=begin.call_site,
+            module=begin.module,
+            precision=begin.precision,
+            context=values.decode_all(begin.context or {}),
+            notes=notes,
+            damage=damage,
+        )
+
+    def _tensor(self, op: int, record: TensorRecord) -> Tensor:
+        if record.strides is not None and len(record.strides) != len(record.shape):
+            raise DamageError("a tensor's strides do not fit its shape")
+        if record.dtype not in dtypes.ITEMSIZES:
+            raise DamageError(f"a tensor has the unknown dtype {record.dtype!r}")
+        return Tensor(
+            record.dtype,
+            record.shape,
+            None if record.address is None else self._source(op, record),
+            record.role,
+            record.slot,
+            record.name,
+            record.digest,
+            record.strides,
+            record.memory_strides,
+            record.big_endian,
+            record.device,
+            record.address_type,
+            record.args_offset,
+            record.axes,
+            record.layout,
+            recorded_statistics=record.statistics,
+            batch=record.batch,
+            attrs=values.decode_all(record.attrs or {}),
+            poisoned=record.poisoned,
+            note=record.note,
+        )
+
+    def _source(self, op: int, record: TensorRecord) -> Source:
+        count = size = math.prod(record.shape)
+        strides = record.strides or c_strides(record.shape)
+        if record.strides:
+            count = 1
+            for axis in reversed(memory_order(strides)):
+                if strides[axis] and record.shape[axis] != 1:
+                    if strides[axis] != count:
+                        raise DamageError("a tensor's strides leave gaps")
+                    count *= record.shape[axis]
+        if size > max(count, MAX_BROADCAST_ELEMENTS):
+            raise DamageError(f"a tensor is broadcast past {MAX_BROADCAST_ELEMENTS:,} elements")
+        if math.prod(filter(None, record.shape)) >> 56:
+            raise DamageError("a tensor has an impossible shape")
+        owner = f"{record.role.word} {record.slot} of op {op}"
+        blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)
+        if blob.fits():
+            return StridedSource(blob, record.dtype, strides, record.big_endian)
+
+        def missing(box: Any) -> Array:
+            raise DamageError(f"{self.path}: {owner} is damaged: the file ends before its data")
+
+        return missing
+
+
+_STATUSES = {status.encode(): status for status in Status}

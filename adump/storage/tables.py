@@ -1,0 +1,199 @@
+"""The operator and tensor tables, built from the log for closing and for reading alike."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from adump.model.blocks import Shape, c_strides
+from adump.model.dtypes import Array, DType
+from adump.model.errors import DamageError
+from adump.model.records import Status, TensorType
+from adump.storage.files import InputFile
+from adump.storage.header import USER_BLOCK_BYTES, TablePlace
+from adump.storage.records import Begin, End, Metadata, Record, Report
+
+Columns = Mapping[str, str]  # "S" is UTF-8 text, as wide as the table's longest
+
+_NUMBERS = ("step", "parent", "start_ns", "end_ns", "begin", "end", "report")
+OPERATORS: Columns = {"type": "S", "name": "S", "status": "S10", **dict.fromkeys(_NUMBERS, "<i8")}
+TENSORS: Columns = {
+    "op": "<i8",
+    "role": "S9",
+    "slot": "<u4",
+    "after": "u1",
+    "name": "S",
+    "dtype": "S",
+    "shape": "S",
+    "strides": "S",
+    "digest": "S32",
+    "segment": "<i4",
+    "offset": "<u4",
+}
+EXTENTS: Columns = {"address": "<u8", "size": "<u8"}
+OWN_DATASET, NO_DATA = -1, -2  # values of `segment`
+
+_LONGEST_TEXT = 128  # a record keeps the rest
+_BATCH_ROWS = 1 << 15
+_STATUSES = list(Status)
+_UNFINISHED, _FAILED = _STATUSES.index(Status.UNFINISHED), _STATUSES.index(Status.FAILED)
+_ROW = struct.Struct("<qI?q32s")
+_ROW_DTYPE = np.dtype(
+    [("op", "<i8"), ("form", "<u4"), ("after", "u1"), ("address", "<i8"), ("digest", "S32")]
+)
+_WIDTH = len(_NUMBERS) + 1  # and the status
+_END_NS, _END, _REPORT, _STATUS = 3, 5, 6, 7
+
+
+def cell(text: str) -> bytes:
+    """Text as a table holds it."""
+    return text.encode("utf-8", "backslashreplace")[:_LONGEST_TEXT]
+
+
+def table_dtype(columns: Columns, widths: Mapping[str, int]) -> DType:
+    return np.dtype([(k, f"S{widths.get(k, 1)}" if v == "S" else v) for k, v in columns.items()])
+
+
+class Tables:
+    """Rows are held packed, and widened a batch at a time, since there may be millions."""
+
+    def __init__(self, log: Iterable[tuple[int, Record]], problems: list[str]) -> None:
+        self.metadata: dict[str, Any] = {}
+        self._names: list[bytes] = []
+        self._types: list[bytes] = []
+        self._numbers = array("q")
+        self._rows = bytearray()
+        self._forms: dict[tuple[Any, ...], int] = {}
+        types: dict[str, bytes] = {}
+        numbers, forms = self._numbers, self._forms
+        for address, record in log:
+            if isinstance(record, Metadata):
+                self.metadata.update(record.values)
+                continue
+            op, begun = record.op, type(record) is Begin
+            if op > address // 32:
+                problems.append(f"the record at byte {address:,} names an impossible operator")
+                continue
+            while len(self._names) < op + (not begun):  # operators whose `Begin` is lost
+                self._add(b"", b"", (0, -1, -1, -1, 0, 0, 0, _UNFINISHED))
+            time = -1 if record.time is None else record.time
+            if isinstance(record, End):
+                row = op * _WIDTH
+                numbers[row + (_REPORT if type(record) is Report else _END)] = address
+                if type(record) is End:
+                    numbers[row + _END_NS] = time
+                if numbers[row + _STATUS] != _FAILED:
+                    numbers[row + _STATUS] = _STATUSES.index(record.status)
+            elif op == len(self._names):
+                kind = types.get(record.type) or types.setdefault(record.type, cell(record.type))
+                parent = -1 if record.parent is None else record.parent
+                values = record.step, parent, time, -1, address, 0, 0, _UNFINISHED
+                self._add(kind, cell(record.name), values)
+            else:
+                problems.append(f"the record at byte {address:,} begins operator {op} again")
+                continue
+            for t in record.tensors:
+                if not (begun and t.role):
+                    key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
+                    self._rows += _ROW.pack(
+                        op,
+                        forms.setdefault(key, len(forms)),
+                        not begun,
+                        NO_DATA
+                        if t.address is None
+                        else OWN_DATASET
+                        if t.compressed
+                        else t.address,
+                        t.digest.encode("ascii", "replace"),
+                    )
+
+    def _add(self, kind: bytes, name: bytes, numbers: tuple[int, ...]) -> None:
+        self._types.append(kind)
+        self._names.append(name)
+        self._numbers.extend(numbers)
+
+    def operators(self) -> tuple[int, dict[str, int], Iterator[Array]]:
+        """The row count, the text columns' widths, and the rows in batches."""
+        texts = {"type": self._types, "name": self._names}
+        widths = {name: max(map(len, column), default=0) or 1 for name, column in texts.items()}
+        numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, _WIDTH)
+
+        def batch(start: int) -> Array:
+            part = slice(start, start + _BATCH_ROWS)
+            rows = np.empty(len(numbers[part]), table_dtype(OPERATORS, widths))
+            for name, column in texts.items():
+                rows[name] = column[part]
+            for position, name in enumerate(_NUMBERS):
+                rows[name] = numbers[part, position]
+            rows["status"] = np.array(_STATUSES, "S")[numbers[part, _STATUS]]
+            return rows
+
+        return len(numbers), widths, map(batch, range(0, len(numbers), _BATCH_ROWS))
+
+    def tensors(
+        self, segments: Sequence[tuple[int, int]] = ((0, 0),)
+    ) -> tuple[int, dict[str, int], Iterator[Array]]:
+        """As `operators`. `segments` turns each address into a log dataset and an offset."""
+        described = [_describe(*key) for key in self._forms]
+        texts = [name for name, kind in TENSORS.items() if kind == "S"]
+        widths = {name: max((len(f[name]) for f in described), default=0) or 1 for name in texts}
+        forms = np.zeros(len(described), table_dtype(TENSORS, widths))
+        for name in (*texts, "role", "slot"):
+            forms[name] = [form[name] for form in described]
+        packed = np.frombuffer(self._rows, _ROW_DTYPE)
+        starts, sizes = np.array(segments, np.int64).T
+
+        def batch(start: int) -> Array:
+            part = packed[start : start + _BATCH_ROWS]
+            rows: Array = forms.view(f"V{forms.itemsize}")[part["form"]].view(forms.dtype)
+            for name in ("op", "after", "digest"):
+                rows[name] = part[name]
+            address = part["address"]
+            segment = np.searchsorted(starts, address, "right") - 1
+            offset = address - starts[segment]
+            logged = (segment >= 0) & (offset < sizes[segment])
+            rows["segment"] = np.where(logged, segment, np.minimum(address, OWN_DATASET))
+            rows["offset"] = np.where(logged, offset, 0)
+            return rows
+
+        return len(packed), widths, map(batch, range(0, len(packed), _BATCH_ROWS))
+
+
+def _describe(
+    role: TensorType, slot: int, name: str, dtype: str, big: bool, shape: Shape, steps: Shape | None
+) -> dict[str, Any]:
+    return {
+        "role": role.word,
+        "slot": slot,
+        "name": cell(name),
+        "dtype": cell(">" * big + dtype),
+        "shape": str(list(shape)).encode(),
+        "strides": str(list(steps or c_strides(shape))).encode(),
+    }
+
+
+def join(columns: Columns, table: tuple[int, dict[str, int], Iterator[Array]]) -> Array:
+    _, widths, batches = table
+    return np.concatenate([np.empty(0, table_dtype(columns, widths)), *batches])
+
+
+def read(file: InputFile, columns: Columns, place: TablePlace) -> Array:
+    """A table of a closed dump."""
+    dtype = table_dtype(columns, place.widths)
+    data = file.read_array(place.address, place.rows * dtype.itemsize)
+    if xxh3_64_hexdigest(data.data) != place.checksum:
+        raise DamageError("it fails its checksum")
+    return data.view(dtype)
+
+
+def structure_checksum(file: InputFile, extents: Iterable[tuple[int, int]], size: int) -> str:
+    """The checksum of the bytes between the extents, which are HDF5's own."""
+    checksum, at = xxh3_64(), USER_BLOCK_BYTES
+    for address, length in sorted([*extents, (size, 0)]):
+        for start in range(at, min(address, size), 1 << 20):
+            checksum.update(file.read(start, min(address - start, 1 << 20)))
+        at = max(at, address + length)
+    return checksum.hexdigest()

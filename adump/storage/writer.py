@@ -1,0 +1,175 @@
+"""Writing one dump. Callers that share a writer between threads hold their own lock."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64
+
+from adump.model import dtypes, values
+from adump.model.blocks import c_strides
+from adump.model.digests import bytes_of
+from adump.model.dtypes import Array
+from adump.model.errors import AdumpError
+from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_RANK
+from adump.model.tensor import Tensor
+from adump.storage import header, log, records, tables
+from adump.storage.blobs import BlobWriter
+from adump.storage.container import BudgetSpent, Container
+from adump.storage.files import InputFile, write_at
+from adump.storage.header import Closed, Header, TablePlace
+from adump.storage.records import Begin, End, Metadata, TensorRecord
+
+# Generous sizes of a table row, set aside from a budget as records are written.
+_OPERATOR_ROW_BYTES = 330
+_TENSOR_ROW_BYTES = 270
+
+
+class Writer:
+    """Failed writes raise OSError, and a spent budget `BudgetSpent`; then call `stop`."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        overwrite: bool = False,
+        max_bytes: int | None = None,
+        sync: bool = False,
+        compress: bool = False,
+    ) -> None:
+        self.path = path
+        self.count = 0  # of operators begun
+        self._sync = sync
+        self._broken = False
+        self._header = Header()
+        self._metadata: dict[str, Any] = {}
+        self._container = Container(path, overwrite, max_bytes)
+        try:
+            self._log = log.LogWriter(self._container)
+            self._header.log = self._log.segments[0]
+            self._write_header()
+            if sync:
+                folder = os.open(path.parent, os.O_RDONLY)
+                os.fsync(folder)
+                os.close(folder)
+        except OSError:
+            self.discard()
+            raise
+        self._file = InputFile(path)  # now, before the program changes its directory
+        self.blobs = BlobWriter(self._container, self._log, compress)
+
+    def annotate(self, facts: Mapping[str, Any]) -> None:
+        """Add to the dump's metadata."""
+        encoded = values.encode_all(facts)
+        self._log.append(Metadata(encoded))
+        self._metadata.update(encoded)
+
+    def store(self, record: TensorRecord, tensor: Tensor) -> None:
+        """Store the tensor's data, and put its digest and place in `record`."""
+        describe_storage(record, tensor)
+        if tensor.nbytes > self._container.room and not self.blobs.knows(tensor.content_digest()):
+            raise BudgetSpent
+        shape = tuple(tensor.packed_shape[axis] for axis in tensor.order)
+        self.blobs.store(record, shape, tensor.nbytes, tensor.stored_bytes)
+
+    def append(self, record: Begin | End) -> None:
+        """Write a record. A `Begin` must carry `count` as its index."""
+        begins = type(record) is Begin
+        if self._container.max_bytes is not None:
+            rows = begins * _OPERATOR_ROW_BYTES + len(record.tensors) * _TENSOR_ROW_BYTES
+            self._container.owed += rows
+            if begins and self._container.room < 0:
+                raise BudgetSpent
+        if self._broken:
+            return
+        self._log.append(record)
+        self.count += begins
+        if self._sync:
+            self._log.sync()
+
+    def stop(self, reason: str, *, broken: bool) -> None:
+        """Mark the dump as given up. After a failed write (`broken`) it takes no more records."""
+        self._broken = broken
+        self._header.stopped = True
+        self.mark_incomplete(reason)
+
+    def mark_incomplete(self, reason: str, *, stopped: bool = False) -> None:
+        self._header.incomplete = reason
+        self._header.stopped |= stopped
+        with contextlib.suppress(OSError):  # the dump then stays unclosed, which says as much
+            self._write_header()
+
+    def close(self) -> None:
+        """Write the tables, which makes the file plain HDF5. After a failed write, only let go."""
+        try:
+            if not self._broken:
+                self.blobs.forget()
+                self._header.closed = self._finish()
+                if self._sync:
+                    self._log.sync()
+                self._write_header()
+        finally:
+            self._container.close()
+            self._file.close()
+
+    def disown(self) -> None:
+        """In a forked child: make sure that nothing more reaches the parent's file."""
+        self._container.disown()
+
+    def discard(self) -> None:
+        """Delete the file."""
+        self._container.close()
+        self.path.unlink(missing_ok=True)
+
+    def _finish(self) -> Closed:
+        metadata = Metadata(self._metadata)
+        metadata_address = self._log.append(metadata)
+        built = tables.Tables(log.scan(self._file, self._header.log, []), [])
+        operators = self._write_table("operators", tables.OPERATORS, *built.operators())
+        tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
+
+        def extents() -> Iterator[Array]:  # read late, so as to list the table itself
+            yield np.array(self._container.extents, "<u8")
+
+        count = len(self._container.extents) // 2 + 1
+        extents_place = self._write_table("extents", tables.EXTENTS, count, {}, extents())
+        self._container.finish(records.encode(metadata))
+        pairs = zip(self._container.extents[::2], self._container.extents[1::2], strict=True)
+        size = self._file.size
+        structure = tables.structure_checksum(self._file, pairs, size)
+        return Closed(size, metadata_address, operators, tensors, extents_place, structure)
+
+    def _write_table(
+        self,
+        name: str,
+        columns: tables.Columns,
+        count: int,
+        widths: dict[str, int],
+        batches: Iterable[Array],
+    ) -> TablePlace:
+        dataset, address = self._container.reserve((count,), tables.table_dtype(columns, widths))
+        self._container.name(dataset, name)
+        checksum, at = xxh3_64(), address
+        for data in map(bytes_of, batches):
+            checksum.update(data)
+            write_at(self._container.fd, data, at)
+            at += len(data)
+        return TablePlace(address, count, widths, checksum.hexdigest())
+
+    def _write_header(self) -> None:
+        write_at(self._container.fd, header.encode(self._header), 0)
+        if self._sync:
+            os.fsync(self._container.fd)
+
+
+def describe_storage(record: TensorRecord, tensor: Tensor) -> None:
+    """Put in `record` how the tensor's stored bytes are arranged."""
+    if len(tensor.shape) > MAX_RANK:
+        raise AdumpError(f"its rank, {len(tensor.shape)}, is past the limit of {MAX_RANK}")
+    if tensor.size > max(tensor.nbytes // dtypes.ITEMSIZES[record.dtype], MAX_BROADCAST_ELEMENTS):
+        raise AdumpError(f"it is broadcast past the limit of {MAX_BROADCAST_ELEMENTS:,} elements")
+    record.big_endian = tensor.big_endian
+    record.strides = None if tensor.strides == c_strides(tensor.shape) else tensor.strides
