@@ -1,0 +1,1 @@
+"""Comparing tensors, pairing operators, assigning blame and diagnosing. Nothing here prints."""

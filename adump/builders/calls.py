@@ -1,0 +1,130 @@
+"""A Python call as an operator: which arguments are tensors, and what came back."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from adump.builders import active
+from adump.builders.launch import Launch
+from adump.model import adapters, dtypes
+from adump.model.errors import AdumpError, invalid
+from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
+from adump.model.records import TensorType
+from adump.model.validation import text
+from adump.model.values import Opaque, TensorRef, map_leaves
+
+R = TypeVar("R")
+
+
+def split_arguments(
+    arguments: Mapping[str, Any], roles: Mapping[str, TensorType]
+) -> tuple[tuple[TensorInfo, ...], dict[str, Any]]:
+    """The tensors among `arguments`, and the arguments with a `TensorRef` in each one's place."""
+    tensors: list[TensorInfo] = []
+    counts = [0, 0, 0]
+    plain = {}
+    for name, value in arguments.items():
+        role = roles.get(name, TensorType.INPUT)
+
+        def refer(leaf: Any, name: str = name, role: TensorType = role) -> Any:
+            if not adapters.is_tensor(leaf):
+                return leaf
+            tensors.append(TensorInfo(leaf, role, name))
+            counts[role] += 1
+            return TensorRef(role, counts[role] - 1)
+
+        try:
+            plain[name] = map_leaves(refer, value)
+        except AdumpError as error:
+            plain[name] = Opaque(str(error))
+    return tuple(tensors), plain
+
+
+def add_results(launch: Launch, result: Any) -> None:
+    """Add what a kernel returned to its outputs, unless it was declared as one."""
+    declared = [info.tensor for info in launch.tensors if info.type is TensorType.OUTPUT]
+
+    def add(leaf: Any, name: str) -> None:
+        if adapters.is_tensor(leaf):
+            if not any(leaf is out or adapters.overlaps(leaf, out) for out in declared):
+                launch.output(leaf, name)
+        elif isinstance(leaf, int | float | complex | np.generic) and not declared:
+            launch.output(np.asarray(leaf), name)  # beside declared outputs, it is a status
+
+    named = result.items() if isinstance(result, Mapping) else [("", result)]
+    for key, value in named:
+        try:
+            map_leaves(lambda leaf, name=str(key): add(leaf, name), value)  # type: ignore[misc]
+        except AdumpError as error:
+            launch.notes += (f"part of the result was not stored: {error}",)
+
+
+class RecordedFunction(Generic[R]):
+    def __init__(
+        self,
+        function: Callable[..., R],
+        op_type: str | None,
+        name: str | None,
+        outputs: str | Sequence[str] | None,
+        workspaces: str | Sequence[str] | None,
+        precision: str,
+    ) -> None:
+        own_name = getattr(function, "__name__", type(function).__name__)
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            raise invalid("the kernel", own_name, "a plain function; use recorder.op inside it")
+        self._function = function
+        self._type = text("the operator's type", own_name if op_type is None else op_type)
+        self._name = text("the operator's name", own_name if name is None else name)
+        self._details = OperatorDetails(dtypes.precision(precision).name) if precision else None
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # compiled code often has none
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._roles = {
+            **dict.fromkeys(self._named("outputs", outputs, "out"), TensorType.OUTPUT),
+            **dict.fromkeys(
+                self._named("workspaces", workspaces, "workspace"), TensorType.WORKSPACE
+            ),
+        }
+
+    def _named(self, field: str, names: str | Sequence[str] | None, default: str) -> Sequence[str]:
+        if names is None:
+            return [default]
+        names = [names] if isinstance(names, str) else names
+        parameters = self._signature.parameters
+        if not any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values()):
+            for name in set(names) - parameters.keys():
+                raise invalid(field, name, f"a parameter of {self._name}: {', '.join(parameters)}")
+        return names
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        recorder = active.current()
+        if recorder is None or not recorder.wants(self._type, self._name):
+            return self._function(*args, **kwargs)
+        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self._roles)
+        info = OperatorInfo(
+            self._type, self._name, True, None, tensors, (), {}, arguments, self._details
+        )
+        with recorder.op(info) as launch:
+            result = self._function(*args, **kwargs)
+            add_results(launch, result)
+        return result
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[tuple[str, Any]]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:  # the call itself is about to raise this, in its own words
+            return
+        bound.apply_defaults()
+        for position, (name, value) in enumerate(bound.arguments.items()):
+            kind = self._signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_POSITIONAL:
+                yield from ((f"{name}[{at}]", item) for at, item in enumerate(value))
+            elif kind is inspect.Parameter.VAR_KEYWORD:
+                yield from value.items()
+            elif position or name not in ("self", "cls"):
+                yield name, value

@@ -1,0 +1,46 @@
+"""What a dump says about the process that wrote it."""
+
+import os
+import platform
+import sys
+import time
+from typing import Any
+
+from adump.builders.settings import Settings
+from adump.model.errors import invalid
+
+_LIBRARIES = ("adump", "numpy", "h5py", "ml_dtypes", "torch", "torch_npu", "onnx", "onnxruntime")
+
+
+def number_variable(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    if value and not (value.isascii() and value.removeprefix("-").isdigit()):
+        raise invalid(f"the environment variable {name}", value, "an integer")
+    return int(value) if value and int(value) >= 0 else None  # launchers say "none" with -1
+
+
+def versions() -> dict[str, str]:
+    """The versions of the libraries that the program has imported so far."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    known = {name: str(version) for name, version in found.items() if version}
+    return {"python": platform.python_version(), **known}
+
+
+def describe(settings: Settings) -> dict[str, Any]:
+    system = os.uname()
+    return {
+        "host": system.nodename,
+        "platform": f"{system.sysname} {system.release} {system.machine}",
+        "pid": os.getpid(),
+        "rank": settings.rank,
+        "world_size": number_variable("WORLD_SIZE"),
+        "program": sys.argv[0] if sys.argv else "",
+        "created_ns": time.time_ns(),
+        "versions": versions(),
+        "capture": {
+            "mode": settings.mode,
+            "tensors": settings.tensors,
+            "poison": settings.poison,
+            **settings.filters(),
+        },
+    }

@@ -1,0 +1,44 @@
+"""Keeping a live tensor for later: as a copy, or as its description alone."""
+
+from dataclasses import replace
+
+from adump.model import adapters, dtypes
+from adump.model.info import TensorInfo
+from adump.model.limits import MAX_RANK
+from adump.model.sources import ArraySource
+from adump.model.tensor import Tensor
+
+# About what the Python objects around one held tensor take.
+_OVERHEAD_BYTES = 600
+
+
+def described(info: TensorInfo, note: str) -> TensorInfo:
+    """`info` with a description in place of its tensor, which `note` says why it lacks."""
+    if isinstance(info.tensor, Tensor):
+        return replace(info, tensor=replace(info.tensor, source=None, note=note))
+    try:
+        name, shape, device = adapters.adapter_for(info.tensor).describe(info.tensor)
+    except Exception as error:
+        name, shape, device, note = dtypes.BYTES, (0,), "", f"not stored: {error}"
+    if name not in dtypes.ITEMSIZES or len(shape) > MAX_RANK:
+        name, shape, note = dtypes.BYTES, (0,), f"{note} ({name} {list(shape)})"
+    return replace(info, tensor=Tensor(name, shape, device=device, note=note))
+
+
+def copied(info: TensorInfo) -> TensorInfo:
+    """`info` with a copy of its tensor as it is now."""
+    try:
+        tensor = Tensor.of(info.tensor)
+        copy = Tensor.of(tensor.numpy().copy("K"))
+    except Exception as error:
+        return described(info, f"not stored: {error}")
+    device = described(info, "").tensor.device
+    return replace(info, tensor=replace(copy, device=device))
+
+
+def held_bytes(info: TensorInfo) -> int:
+    """How much memory a reference to `info` keeps alive."""
+    tensor = info.tensor
+    if isinstance(tensor, Tensor):
+        return _OVERHEAD_BYTES + (tensor.nbytes if isinstance(tensor.source, ArraySource) else 0)
+    return _OVERHEAD_BYTES + adapters.adapter_for(tensor).held_bytes(tensor)

@@ -1,0 +1,116 @@
+"""One run of one kernel, from the moment that it is entered."""
+
+import linecache
+import os
+import traceback
+from contextvars import Token
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from adump.model.errors import AdumpError
+from adump.model.info import OperatorInfo, TensorInfo
+from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task, TensorType
+
+if TYPE_CHECKING:
+    from adump.builders.registry import Entry
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_LONGEST_TEXT = 1 << 20
+_call_sites: dict[tuple[str, int], CallSite] = {}
+
+
+class Observer(Protocol):
+    def _entered(self, launch: "Launch") -> None: ...
+    def _left(self, launch: "Launch", error: BaseException | None) -> None: ...
+
+
+class Launch:
+    """The context manager that `recorder.op` returns."""
+
+    # Class-level defaults, since most launches leave most of these alone.
+    index: int | None = None  # in the dump, once written
+    parent: "Launch | None" = None
+    token: "Token[Launch | None] | None" = None
+    wanted = True  # by the filters
+    step = start = thread = order = 0
+    end: int | None = None
+    exception: ExceptionInfo | None = None
+    entry: "Entry | None" = None  # in the exception registry
+    notes: tuple[str, ...] = ()
+    poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
+    digests: tuple[str, ...] = ()  # of the inputs as they were saved
+
+    def __init__(self, observer: Observer, info: OperatorInfo, site: CallSite | None) -> None:
+        self._observer = observer
+        self.info = info
+        self.tensors = info.tensors
+        self.device_infos = info.device_infos
+        self.call_site = site
+
+    def output(self, tensor: Any, name: str = "") -> None:
+        """Add an output that did not exist before the kernel ran."""
+        self.tensors += (TensorInfo(tensor, TensorType.OUTPUT, name),)
+
+    def add(self, info: TensorInfo) -> None:
+        """As `output`, for a tensor with more to say about itself."""
+        self.tensors += (info,)
+
+    def __enter__(self) -> Self:
+        self._observer._entered(self)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._observer._left(self, error)
+
+    def read_buffers(self) -> tuple[DeviceInfo, ...]:
+        """The device infos, with what their buffers hold now."""
+        buffers = (self.info.details and self.info.details.buffers) or {}
+        return tuple(
+            replace(info, data=bytes(buffers[info.name])) if info.name in buffers else info
+            for info in self.device_infos
+        )
+
+    def buffers_after(self) -> tuple[DeviceInfo, ...]:
+        """A second reading of each buffer, such as `args after execute`."""
+        buffers = (self.info.details and self.info.details.buffers) or {}
+        return tuple(
+            replace(info, name=after_name(info.name))
+            for info in self.read_buffers()
+            if info.name in buffers
+        )
+
+
+def after_name(name: str) -> str:
+    return name.replace("before", "after") if "before" in name else f"{name} after"
+
+
+def call_site(frame: FrameType | None) -> CallSite | None:
+    """The innermost line that is not adump's own, from `frame` outwards."""
+    while frame is not None:
+        code = frame.f_code
+        key = code.co_filename, frame.f_lineno
+        if site := _call_sites.get(key):
+            return site
+        if not code.co_filename.startswith(_PACKAGE):
+            line = linecache.getline(*key).strip()[:200]
+            return _call_sites.setdefault(key, CallSite(*key, code.co_name, line))
+        frame = frame.f_back
+    return None
+
+
+def exception_info(error: BaseException, task: Task | None) -> ExceptionInfo:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message could not be read)"
+    return ExceptionInfo(
+        **(asdict(task) if task else {}),
+        return_code=(error.code or 0) if isinstance(error, AdumpError) else 0,
+        type=type(error).__name__,
+        message=message[:_LONGEST_TEXT],
+        traceback="".join(traceback.format_exception(error))[-_LONGEST_TEXT:],
+    )

@@ -1,0 +1,310 @@
+"""An open capture."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from threading import get_native_id
+from typing import Any, Self
+
+from adump.builders import active, environment
+from adump.builders.flight import FlightRecorder
+from adump.builders.launch import Launch, call_site, exception_info
+from adump.builders.registry import ExceptionRegistry
+from adump.builders.settings import Mode, Settings
+from adump.builders.sink import Sink
+from adump.model import adapters, poison
+from adump.model.errors import AdumpError, invalid, warn
+from adump.model.info import OperatorInfo, TensorInfo
+from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
+from adump.model.validation import integer
+from adump.storage.writer import Writer
+
+_READ_LATE = "its inputs were read after the exception, so the kernel may have changed them"
+
+
+class Recorder:
+    """Records operators into one dump, from any thread. `adump.capture` makes one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.hooks = contextlib.ExitStack()  # a framework's, undone on closing
+        self._filtered = bool(settings.filters())
+        self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
+        self._step = 0
+        self._closed = self._forked = False
+        self._reset()
+        self._open()
+        self._outer = active.OWN.get()
+        active.OWN.set(self)
+        active.OPEN.append(self)
+        atexit.register(self.close)
+
+    def _reset(self) -> None:
+        self._sink: Sink | None = None
+        self._flight: FlightRecorder | None = None
+        self._registry = ExceptionRegistry(self.settings.memory)
+        self._innermost: ContextVar[Launch | None] = ContextVar("adump.launch", default=None)
+        self._orders = itertools.count()
+        self._excluded: Counter[tuple[str, ...]] = Counter()
+        self._recorded = False
+
+    def _open(self) -> None:
+        settings = self.settings
+        path = settings.path.replace("{rank}", str(settings.rank))
+        self.path = Path(path.replace("{pid}", str(os.getpid())))
+        if settings.ranks is not None and settings.rank not in settings.ranks:
+            return
+        facts = environment.describe(settings)
+        try:
+            writer = Writer(
+                self.path,
+                overwrite=settings.overwrite,
+                max_bytes=settings.max_bytes,
+                sync=settings.sync,
+            )
+        except OSError as error:
+            self._recorded = True  # one warning is enough
+            warn(f"{self.path} cannot be written: {error.strerror}. The program goes on uncaptured")
+            return
+        self._sink = Sink(writer, settings)
+        self._sink.annotate(facts)
+        if settings.mode is Mode.FLIGHT:
+            self._flight = FlightRecorder(self._sink, settings.last, settings.memory)
+
+    def op(self, info: OperatorInfo) -> Launch:
+        """A context manager around one kernel run: it saves the inputs on entry, and the outputs,
+        or the exception, on exit."""
+        if type(info) is not OperatorInfo:
+            raise invalid("the operator", type(info).__name__, "what a builder's build() returns")
+        site = (info.details and info.details.call_site) or call_site(sys._getframe(1))
+        return Launch(self, info, site)
+
+    def step(self, number: int | None = None) -> None:
+        """Go on to the next step, or to step `number`. A capture starts at step 0."""
+        self._step = self._step + 1 if number is None else integer("step", number, 0, 2**63 - 1)
+
+    def wants(self, op_type: str, name: str, step: int | None = None) -> bool:
+        """Whether the filters let such an operator in now; a refusal is counted."""
+        if not self._filtered:
+            return True
+        step = self._step if step is None else step
+        if excluding := tuple(self.settings.excluding(op_type, name, step)):
+            self._excluded[excluding] += 1
+        return not excluding
+
+    def annotate(self, facts: Mapping[str, Any]) -> None:
+        """Add to the dump's metadata."""
+        if self._sink:
+            self._sink.annotate(facts)
+
+    def register(self, info: OperatorInfo) -> None:
+        """Enter a launch in the exception registry, and write nothing unless it is reported."""
+        launch = self.op(info)
+        if info.task is None:
+            raise invalid("the operator's task", None, "set with .task() for it to be found again")
+        self._start(launch)
+        self._recorded = True
+        self._registry.settle(self._registry.add(launch, info.task), launch)
+
+    def clear(self, device_id: int, stream_id: int) -> None:
+        """Drop one stream's resident (non-aging) operators from the exception registry."""
+        self._registry.clear(device_id, stream_id)
+
+    def report_exception(
+        self,
+        device_id: int,
+        task_id: int,
+        stream_id: int,
+        return_code: int = 0,
+        *,
+        context_id: int = NO_ID,
+        thread_id: int = NO_ID,
+        message: str = "",
+        args_after: bytes | None = None,
+        error: BaseException | None = None,
+    ) -> bool:
+        """Record a device's exception, and say whether a launch with these ids was found.
+
+        `args_after` is the argument block as read back from the device. `error` adds a Python
+        exception's type and traceback.
+        """
+        ids = ExceptionInfo(device_id, task_id, stream_id, return_code, context_id, thread_id)
+        python = exception_info(error, None) if error else ExceptionInfo()
+        exception = replace(
+            ids, type=python.type, message=message or python.message, traceback=python.traceback
+        )
+        if self._closed:
+            warn(f"{self.path} is closed, so this was not recorded: {exception}")
+        entry, others = self._registry.find(exception.task)
+        self._leave_parent()
+        if self._closed or not (sink := self._sink):
+            return entry is not None
+        if self._flight:
+            self._flight.write()
+        notes = [f"{others} earlier launch(es) had the same ids; this is the newest"] * (others > 0)
+        if entry is None or entry.reported:
+            again = "an exception with these ids was reported before"
+            notes = [again if entry else "no registered operator has these ids"]
+            unknown = OperatorInfo("DeviceException", str(exception.task), True, exception.task, ())
+            launch: Launch | None = Launch(self, unknown, None)
+            index, tensors = None, tuple[TensorInfo, ...]()
+        else:
+            entry.reported = True
+            launch, tensors = entry.launch, entry.tensors()
+            index = launch.index if launch else entry.index
+        if launch and index is None:
+            launch.start, launch.step = launch.start or time.time_ns(), launch.step or self._step
+            sink.begin(launch, tensors)
+            sink.end(launch, tensors)
+            index, notes = launch.index, notes + [_READ_LATE] * bool(tensors)
+        after = launch.buffers_after() if launch else ()
+        if args_after is not None:
+            after += (DeviceInfo("args after execute", 0, len(data := bytes(args_after)), data),)
+        if index is not None:
+            self._recorded = True
+            sink.report(index, exception, tensors, after, tuple(notes))
+        return entry is not None
+
+    def _start(self, launch: Launch) -> None:
+        if self._forked:
+            self._leave_parent()
+        details = launch.info.details
+        launch.step = self._step if details is None or details.step is None else details.step
+        launch.order = next(self._orders)
+        launch.thread = get_native_id()
+        launch.start = time.time_ns()
+        if details and details.buffers:
+            launch.device_infos = launch.read_buffers()
+
+    def _entered(self, launch: Launch) -> None:
+        self._start(launch)
+        info, sink = launch.info, self._sink
+        if self._filtered:
+            launch.wanted = self.wants(info.type, info.name, launch.step)
+        if sink is None or sink.stopped or self._closed:
+            launch.wanted = False
+            return
+        if info.task is not None:
+            launch.entry = self._registry.add(launch, info.task)
+        if not launch.wanted:
+            return
+        self._recorded = True
+        launch.parent = self._innermost.get()
+        launch.token = self._innermost.set(launch)
+        if self.settings.poison:
+            launch.poisoned = _poison(launch.tensors)
+        if self._direct:
+            sink.begin(launch, launch.tensors)
+        elif self._flight:
+            self._flight.begin(launch)
+        launch.start = time.time_ns()
+
+    def _left(self, launch: Launch, error: BaseException | None) -> None:
+        launch.end = time.time_ns()
+        if launch.token is not None and (sink := self._sink):
+            try:
+                self._innermost.reset(launch.token)
+            except ValueError:  # it was entered in another thread, or before a fork
+                if launch.token.var is not self._innermost:
+                    return
+            launch.token = None
+            if error is not None:
+                launch.exception = exception_info(error, launch.info.task)
+            if self._flight:
+                self._flight.end(launch)
+            else:
+                if error is not None and launch.index is None and not self._direct:
+                    launch.notes += (_READ_LATE,)
+                    sink.begin(launch, launch.tensors)
+                sink.end(launch, launch.tensors)
+        if entry := launch.entry:
+            launch.entry = None
+            self._registry.settle(entry, launch)
+
+    def _after_fork(self) -> None:
+        if self._sink:
+            self._sink.writer.disown()
+        self._reset()
+        self._forked = self._recorded = True
+
+    def _leave_parent(self) -> None:
+        """A forked child that records needs a file of its own."""
+        if not self._forked or self._closed:
+            return
+        self._forked = False
+        try:
+            if "{pid}" not in self.settings.path:
+                raise AdumpError(f"{self.path} is its parent's; put {{pid}} in the path")
+            self._open()
+        except AdumpError as error:
+            warn(f"a forked process is not captured: {error}")
+            return
+        import multiprocessing.util
+
+        # multiprocessing's children leave without running atexit.
+        multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+
+    def close(self) -> None:
+        """Finish the dump. Leaving the `with` block does this, and so does a normal exit."""
+        if self._closed:
+            return
+        self._closed = True
+        active.OPEN.remove(self)
+        atexit.unregister(self.close)
+        if active.OWN.get() is self:
+            active.OWN.set(self._outer)
+        self.hooks.close()
+        self._registry = ExceptionRegistry(0)
+        self._flight = None
+        if self._sink:
+            self._sink.annotate({"versions": environment.versions()})
+            self._sink.close()
+        if not self._recorded:
+            warn(f"{self.path} recorded nothing: {self._why_nothing()}")
+
+    def _why_nothing(self) -> str:
+        if not self._excluded:
+            return "no operator ran. Use @adump.record, recorder.op, or --torch (torch=True)"
+        always = set.intersection(*map(set, self._excluded))
+        culprits = always or {name for names in self._excluded for name in names}
+        filters = self.settings.filters()
+        named = " and ".join(f"{name}={filters[name]!r}" for name in filters if name in culprits)
+        return f"the filter {named} excluded all {self._excluded.total():,} operators"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._flight and error is not None and not isinstance(error, SystemExit):
+            self._flight.write()
+        self.close()
+
+
+def _poison(tensors: tuple[TensorInfo, ...]) -> tuple[int, ...]:
+    """Fill the outputs and workspaces that are no input as well, and return their positions."""
+    inputs = [info.tensor for info in tensors if info.type is TensorType.INPUT]
+    filled = []
+    for position, info in enumerate(tensors):
+        with contextlib.suppress(Exception):  # read-only or exotic: it just stays as it is
+            tensor = info.tensor
+            if info.type and not any(adapters.overlaps(tensor, other) for other in inputs):
+                adapter = adapters.adapter_for(tensor)
+                adapter.fill(tensor, poison.pattern(adapter.describe(tensor)[0]))
+                filled.append(position)
+    return tuple(filled)
+
+
+def _after_fork() -> None:
+    for recorder in active.OPEN:
+        recorder._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

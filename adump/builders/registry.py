@@ -1,0 +1,120 @@
+"""Launches by their ids, since a device reports an exception late and by ids alone."""
+
+import threading
+import weakref
+from collections import deque
+from dataclasses import replace
+
+from adump.builders.holding import described, held_bytes
+from adump.builders.launch import Launch
+from adump.model.info import TensorInfo
+from adump.model.records import Task, TensorType
+
+AGING_CAPACITY = 209_715
+
+_Key = tuple[int, int, int, int]
+_RELEASED = "not stored: it was freed before the exception was reported"
+
+
+class Entry:
+    """What is still known of a launch: all of it, or only its index in the dump."""
+
+    __slots__ = ("index", "launch", "order", "others", "reported", "weak")
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch: Launch | None = launch
+        self.order = launch.order
+        self.index: int | None = None
+        self.others = 0  # earlier launches of its kind with the same ids
+        self.reported = False
+        self.weak: list[weakref.ref[object] | None] | None = None
+
+    def tensors(self) -> tuple[TensorInfo, ...]:
+        """The launch's tensors, as far as they are alive."""
+        tensors = self.launch.tensors if self.launch else ()
+        if self.weak is None:
+            return tensors
+        alive = (ref and ref() for ref in self.weak)
+        return tuple(
+            info if tensor is None else replace(info, tensor=tensor)
+            for info, tensor in zip(tensors, alive, strict=True)
+        )
+
+
+class ExceptionRegistry:
+    """Aging entries share one queue; resident ones stay until their stream is cleared.
+
+    Tensors are kept alive up to `memory` bytes, the newest first. Older ones are only watched,
+    so they are dumped if the program still has them.
+    """
+
+    def __init__(self, memory: int, capacity: int = AGING_CAPACITY) -> None:
+        self._memory = memory
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._aging: dict[_Key, Entry] = {}
+        self._resident: dict[_Key, Entry] = {}
+        self._queue: deque[_Key] = deque()
+        self._holding: deque[tuple[Entry, int]] = deque()
+        self._held_bytes = 0
+
+    def add(self, launch: Launch, task: Task) -> Entry:
+        key = task.device_id, task.stream_id, task.task_id, task.context_id
+        entry, aging = Entry(launch), launch.info.aging
+        entries = self._aging if aging else self._resident
+        with self._lock:
+            if earlier := entries.get(key):
+                entry.others = earlier.others + 1
+            entries[key] = entry
+            if aging:
+                self._queue.append(key)
+                if len(self._queue) > self._capacity:
+                    oldest = self._queue.popleft()
+                    entries[oldest].others -= 1
+                    if entries[oldest].others < 0:
+                        del entries[oldest]
+        return entry
+
+    def settle(self, entry: Entry, launch: Launch) -> None:
+        """The launch has returned: keep of it only what a later report could add."""
+        info = launch.info
+        if launch.index is not None:
+            entry.index = launch.index
+            launch.tensors = tuple([t for t in launch.tensors if t.type is TensorType.WORKSPACE])
+            if not launch.tensors and not (info.details and info.details.buffers):
+                entry.launch = None
+                return
+        launch.info = replace(info, tensors=())
+        size = sum(map(held_bytes, launch.tensors))
+        with self._lock:
+            self._holding.append((entry, size))
+            self._held_bytes += size
+            while self._held_bytes > self._memory and len(self._holding) > 1:
+                oldest, size = self._holding.popleft()
+                self._held_bytes -= size
+                _let_go(oldest)
+
+    def find(self, task: Task) -> tuple[Entry | None, int]:
+        """The newest launch with these ids, since ids are reused, and how many others had them."""
+        key = task.device_id, task.stream_id, task.task_id, task.context_id
+        with self._lock:
+            found = [entries[key] for entries in (self._aging, self._resident) if key in entries]
+        newest = max(found, key=lambda entry: entry.order, default=None)
+        return newest, sum(entry.others + 1 for entry in found) - 1
+
+    def clear(self, device_id: int, stream_id: int) -> None:
+        """Drop the resident entries of one stream."""
+        with self._lock:
+            for key in [key for key in self._resident if key[:2] == (device_id, stream_id)]:
+                _let_go(self._resident.pop(key))
+
+
+def _let_go(entry: Entry) -> None:
+    if entry.launch is None or entry.weak is not None:
+        return
+    tensors = entry.launch.tensors
+    entry.weak = [
+        weakref.ref(info.tensor) if type(info.tensor).__weakrefoffset__ else None
+        for info in tensors
+    ]
+    entry.launch.tensors = tuple(described(info, _RELEASED) for info in tensors)

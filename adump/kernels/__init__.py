@@ -1,0 +1,19 @@
+"""Interpolation kernels, references and error bounds."""
+
+from adump.kernels.coefficients import (
+    linear_coefficients,
+    nearest_coefficients,
+    wiener_coefficients,
+)
+from adump.kernels.interp import interp_with_coeff, interp_workspace_size
+from adump.kernels.interp_reference import interp_error_bound, interp_reference
+
+__all__ = [
+    "interp_error_bound",
+    "interp_reference",
+    "interp_with_coeff",
+    "interp_workspace_size",
+    "linear_coefficients",
+    "nearest_coefficients",
+    "wiener_coefficients",
+]

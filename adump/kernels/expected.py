@@ -1,0 +1,65 @@
+"""What a reference is, and what it says of an operator."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from adump.model import dtypes
+from adump.model.dtypes import Precision
+from adump.model.operator import Operator
+from adump.model.tensor import Tensor
+
+
+class Unchecked(Exception):
+    """A reference does not apply to this operator; the message says why."""
+
+
+class Violation(Exception):
+    """The operator's inputs break its own rules, so no output can be right."""
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """One result as it should be. Either tensor may compute its values when they are read.
+
+    `bound` is the error allowed at each element. Without one, the default tolerance of the
+    operator's precision applies.
+    """
+
+    values: Tensor
+    bound: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    """What a known mistake would have produced, and the words for it."""
+
+    kind: str
+    text: str
+    expected: Expected
+
+
+class Reference(Protocol):
+    """It must be picklable, since a diff may run in other processes."""
+
+    def expect(self, op: Operator) -> Sequence[Expected | None]:
+        """One entry for each of `op.results`; None for one that is left unjudged."""
+
+    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+        """Mistakes worth testing, for a result whose worst element is `at`."""
+
+
+def operator_precision(op: Operator, result: Tensor | None = None) -> Precision | None:
+    """The precision that the operator declared, or that of its narrowest floating tensor.
+
+    Inputs of 8 bits or fewer do not count, since kernels widen them exactly before any arithmetic;
+    nor do other results of that size.
+    """
+    names = {tensor.dtype_name for tensor in (*op.inputs, *op.results)}
+    found = [dtypes.precision(name) for name in names if dtypes.is_floating(name)]
+    found = [precision for precision in found if precision.bits > 8]
+    if result is not None and dtypes.is_floating(result.dtype_name):
+        found.append(dtypes.precision(result.dtype_name))
+    if op.precision:
+        found.append(dtypes.precision(op.precision))
+    return max(found, key=lambda precision: precision.unit, default=None)

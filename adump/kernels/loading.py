@@ -1,0 +1,63 @@
+"""Loading the code that a user names on the command line. A dump never names any."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from adump.model.errors import AdumpError, suggestion
+
+
+def absolute(spec: str) -> str:
+    """`spec` with its file, if it names one, as a path that holds in any directory."""
+    source, colon, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
+    local = Path(source if source.endswith(".py") else f"{source}.py")
+    is_file = source.endswith(".py") or (source not in sys.modules and local.is_file())
+    return f"{local.absolute()}{colon}{name}" if is_file else spec
+
+
+def load_module(source: str) -> ModuleType:
+    """Import `module` or run `file.py`, once."""
+    source = absolute(source)
+    if source.endswith(".py") and not Path(source).is_file():
+        raise AdumpError(f"{source} does not exist; check the path")
+    try:
+        if source.endswith(".py"):
+            return _run_file(Path(source), Path(source).stat().st_mtime_ns)
+        if "" not in sys.path:
+            sys.path.append("")  # as under `python -m`
+        return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise AdumpError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+
+
+@cache
+def _run_file(path: Path, version: int) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"adump_loaded_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for its neighbours, as under `python file.py`
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """The function named by `module:function` or `file.py:function`."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise AdumpError(f"{spec!r} names no function; write module:function or file.py:function")
+    found: Any = load_module(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise AdumpError(f"{source} has no {name!r}.{suggestion(part, dir(found))}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise AdumpError(f"{spec} is a {type(found).__name__}, not a function")
+    function: Callable[..., Any] = found
+    return function
