@@ -1,0 +1,58 @@
+"""Timing, peak memory and the one line that each figure is printed as."""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ADUMP = [sys.executable, "-m", "adump"]
+
+# A child starts out with its parent's peak, so the command is started by a small go-between.
+_MEASURE = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(status))
+"""
+
+
+def race(contenders, rounds=5, between=None):
+    """Each function's median seconds. They take turns, so that noise hits all of them alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            start = time.perf_counter()
+            function()
+            times[name].append(time.perf_counter() - start)
+            if between:
+                between()
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def measure(command, codes=(0,), **options):
+    """A command's seconds and peak resident megabytes. It must exit with one of `codes`."""
+    go_between = [sys.executable, "-S", "-c", _MEASURE, *map(str, command)]
+    done = subprocess.run(go_between, capture_output=True, text=True, check=True, **options)
+    seconds, kibibytes, code = done.stdout.split()
+    if int(code) not in codes:
+        raise RuntimeError(f"{command} exited with {code}:\n{done.stderr}")
+    return float(seconds), int(kibibytes) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="adump-bench-") as folder:
+        yield Path(folder)
+
+
+def figure(name, value, unit="", *, at_least=None, at_most=None):
+    """Print one figure, and whether it meets its target."""
+    target = ""
+    if at_least is not None:
+        target = f"target >= {at_least}: {'met' if value >= at_least else 'MISSED'}"
+    if at_most is not None:
+        target = f"target <= {at_most}: {'met' if value <= at_most else 'MISSED'}"
+    print(f"{name:<66} {value:>10.4g} {unit:<4} {target}".rstrip(), flush=True)
