@@ -1,0 +1,33 @@
+"""adump's own files, with tensors that were recorded in a device layout read as logical ones."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from adump.model.operator import Operator
+from adump.model.tensor import Tensor
+from adump.readers.layouts import to_logical
+from adump.readers.overrides import Overrides
+from adump.storage.reader import StoredDump
+
+
+class NativeDump(StoredDump):
+    def __init__(self, path: Path, salvage: bool, overrides: Overrides) -> None:
+        self._axes = overrides.axes
+        super().__init__(path, salvage)
+
+    def load(self, index: int) -> Operator:
+        op = super().load(index)
+        if not any(tensor.layout for tensor in op.tensors):
+            return op
+        return replace(
+            op,
+            inputs=tuple(map(self._logical, op.inputs)),
+            outputs=tuple(map(self._logical, op.outputs)),
+            workspaces=tuple(map(self._logical, op.workspaces)),
+        )
+
+    def _logical(self, tensor: Tensor) -> Tensor:
+        logical = to_logical(tensor, f"{tensor.type.word}{tensor.index}", self._axes)
+        if tensor.after is None:
+            return logical
+        return replace(logical, after=self._logical(replace(tensor.after, layout=tensor.layout)))

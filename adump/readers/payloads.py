@@ -1,0 +1,119 @@
+"""Tensors that lie in other tools' files, and the dump that lists them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from adump.model import dtypes
+from adump.model.blocks import Shape, c_strides
+from adump.model.dtypes import Array
+from adump.model.dump import Operators
+from adump.model.errors import AdumpError, DamageError
+from adump.model.limits import MAX_RANK, MAX_RECORD_BYTES
+from adump.model.operator import Operator
+from adump.model.sources import StridedSource
+from adump.model.tensor import Tensor
+from adump.storage.files import InputFile
+
+# Deflate cannot expand its input further, so a file's size bounds what it may claim to hold.
+MAX_INFLATION = 1032
+
+Read = Callable[[int, int], Array]
+Loader = Callable[[], Operator]
+
+
+@dataclass(frozen=True, slots=True)
+class FileBytes:
+    """The bytes from `address` on. Each read opens the file: a tree has too many to keep open."""
+
+    path: Path
+    address: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", self.path.absolute())
+
+    def __call__(self, start: int, stop: int) -> Array:
+        with opened(self.path) as file:
+            return file.read_array(self.address + start, stop - start)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[InputFile]:
+    file = InputFile(path)
+    try:
+        yield file
+    except OSError as error:
+        raise AdumpError(f"cannot read {path}: {error.strerror}") from error
+    finally:
+        file.close()
+
+
+@contextlib.contextmanager
+def parsing(what: object, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises on a malformed file into one clear error."""
+    try:
+        yield
+    except AdumpError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise DamageError(f"{what} is not {kind} ({cause}); copy or write it again") from error
+
+
+def prefixed_header(file: InputFile, kind: str) -> bytes:
+    """The header of a file that starts with the header's length, as a little-endian uint64."""
+    length = int.from_bytes(file.read(0, 8), "little")
+    if 8 + length > file.size:
+        raise DamageError(
+            f"{file.path} is cut short or is not {kind}: it has {file.size:,} bytes, and its "
+            f"header alone would take {8 + length:,}; copy it again"
+        )
+    if length > MAX_RECORD_BYTES:
+        raise AdumpError(
+            f"{file.path} has a header of {length:,} bytes, past adump's limit of "
+            f"{MAX_RECORD_BYTES >> 20} MiB"
+        )
+    return file.read(8, length)
+
+
+def checked_shape(lengths: Sequence[Any], owner: object) -> Shape:
+    if len(lengths) > MAX_RANK:
+        raise AdumpError(f"{owner} has {len(lengths)} axes, past adump's limit of {MAX_RANK}")
+    if not is_possible(lengths):
+        raise DamageError(f"{owner} has the impossible shape {list(lengths)}")
+    return tuple(lengths)
+
+
+def is_possible(lengths: Sequence[Any]) -> bool:
+    """Whether NumPy could describe an array of this shape, even an empty one."""
+    counts = all(type(length) is int and length >= 0 for length in lengths)
+    return counts and not math.prod(filter(None, lengths)) >> 56
+
+
+def byte_count(dtype: str, shape: Shape) -> int:
+    return math.prod(shape) * dtypes.ITEMSIZES[dtype]
+
+
+def dense_tensor(
+    read: Read, dtype: str, shape: Shape, strides: Shape | None = None, **fields: Any
+) -> Tensor:
+    """A tensor whose bytes follow one another without gaps, in C order if there are no strides."""
+    source = StridedSource(
+        read, dtype, strides or c_strides(shape), fields.get("big_endian", False)
+    )
+    return Tensor(dtype, shape, source, strides=strides, **fields)
+
+
+def with_note(tensor: Tensor, note: str) -> Tensor:
+    if note in tensor.note:
+        return tensor
+    return replace(tensor, note="; ".join(filter(None, (tensor.note, note))))
+
+
+def numbered(loaders: Iterable[Loader]) -> Operators:
+    """Operators that are loaded on demand, and told their index."""
+    listed = list(loaders)
+    return Operators(len(listed), lambda index: replace(listed[index](), index=index))
