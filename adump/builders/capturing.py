@@ -1,12 +1,13 @@
 """Opening a capture."""
 
+import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from adump.builders import environment
 from adump.builders.recorder import Recorder
 from adump.builders.settings import Mode, Settings, Sides
-from adump.model.errors import invalid
+from adump.model.errors import AdumpError, invalid
 from adump.model.selection import Numbers, Patterns
 from adump.model.validation import choice, integer
 
@@ -30,6 +31,7 @@ def capture(
     sync: bool = False,
     max_bytes: int | None = None,
     rank: int | None = None,
+    torch: bool | str = False,
 ) -> Recorder:
     """Start recording into `path`, in which {rank} and {pid} are filled in.
 
@@ -37,6 +39,7 @@ def capture(
     `memory` caps what the flight recorder and the exception registry each keep alive.
     `names`, `types`, `steps` and `ranks` filter operators, and `tensors` ("inputs" or "outputs")
     their data. docs/capture.md has the details.
+    `torch=True` records every PyTorch operator, and `torch="modules"` every module call.
     """
     chosen = choice("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
@@ -59,4 +62,25 @@ def capture(
         max_bytes=None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         rank=integer("rank", rank, 0, 2**31),
     )
-    return Recorder(settings)
+    install = _torch_hooks(torch)  # first, so that a refusal leaves no file
+    recorder = Recorder(settings)
+    if install:
+        install(recorder)
+    return recorder
+
+
+def _torch_hooks(setting: bool | str) -> Callable[[Recorder], None] | None:
+    if setting not in (False, True, "modules"):
+        raise invalid("torch", setting, 'True, False or "modules"')
+    if not setting:
+        return None
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise AdumpError(
+            f"capturing PyTorch needs it installed ({error}): pip install torch"
+        ) from error
+    from adump.builders.torch_modules import record_modules
+    from adump.builders.torch_operators import record_operators
+
+    return record_modules if setting == "modules" else record_operators

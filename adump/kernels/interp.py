@@ -1,5 +1,6 @@
 """Interpolation by coefficients: out[b, l, s] = sum over r of coefficient[b, l, r] * x[b, r, s]."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,9 @@ def interp_with_coeff(
     """Estimate a channel on data symbols from its reference symbols.
 
     x is [batch, rsNum, totalSubcarrier], coefficient is [batch, interpLength, rsNum], and the
-    result is [batch, interpLength, totalSubcarrier], all complex64 or all complex32. Inside a
-    capture the call records itself, under `name` if one is given.
+    result is [batch, interpLength, totalSubcarrier], all complex64 or all complex32. PyTorch
+    tensors are multiplied on their device. Inside a capture the call records itself, under `name`
+    if one is given.
     """
     recorder, name = active.current(), name or "interp_with_coeff"
     if recorder is None or not recorder.wants(rules.OP_TYPE, name):
@@ -96,9 +98,31 @@ def _check(x: Any, coefficient: Any, out: Any, workspace: Any) -> Shape:
 def _launch(x: Any, coefficient: Any, out: Any, workspace: Any) -> Any:
     shape = _check(x, coefficient, out, workspace)
     try:
+        if any(map(_is_torch, (x, coefficient, out))):
+            return _on_device(x, coefficient, out)
         return _on_host(np.asarray(x), np.asarray(coefficient), out, shape)
     except (ValueError, TypeError, RuntimeError, MemoryError) as error:
         raise AdumpError(f"the launch failed: {error}", codes.INTERNAL_ERROR) from error
+
+
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _on_device(x: Any, coefficient: Any, out: Any) -> Any:
+    import torch
+
+    given = {"x": x, "coefficient": coefficient} | ({} if out is None else {"out": out})
+    places = {name: str(t.device) if _is_torch(t) else "NumPy" for name, t in given.items()}
+    if len(set(places.values())) > 1:
+        found = ", ".join(f"{name}: {place}" for name, place in places.items())
+        raise AdumpError(
+            f"the tensors must all be PyTorch's on one device, or all NumPy's ({found})",
+            codes.INVALID_PARAMETER,
+        )
+    # complex32 accumulates in float32 and rounds once, as on the host.
+    product = torch.bmm(coefficient.to(torch.complex64), x.to(torch.complex64))
+    return product.to(x.dtype) if out is None else out.copy_(product)
 
 
 def _on_host(x: Array, coefficient: Array, out: Array | None, shape: Shape) -> Array:

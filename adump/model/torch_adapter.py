@@ -1,39 +1,133 @@
 """The adapter for PyTorch tensors, on any device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from adump.model import dtypes
 from adump.model.dtypes import Array
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide adump's own operators from dispatch modes, subclasses and autocast."""
+    hidden = torch._C
+    with hidden._DisableTorchDispatch(), hidden.DisableTorchFunction(), hidden._DisableAutocast():
+        yield
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether a tensor class runs its operators itself, so that its memory may mean anything."""
+    return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for all of a device's streams. Backends are torch.cuda, torch.npu and so on."""
+    if device.type != "cpu":
+        backend = getattr(torch, device.type, None)
+        if hasattr(backend, "synchronize") and hasattr(backend, "current_device"):
+            backend.synchronize(device)  # type: ignore[union-attr]
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    """A CPU tensor with the array's values; it may share memory."""
+    name = dtypes.name_of(array.dtype)
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"PyTorch has no {name}")
+    if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative) or any(
+        stride < 0 for stride in array.strides
+    ):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+class _Memory:
+    """A CPU tensor's bytes, for NumPy. `Tensor.numpy` would forbid resizing it ever after."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage = tensor.untyped_storage()
+        size = tensor.element_size()
+        if _span(tensor)[1] > self._storage.data_ptr() + self._storage.nbytes():
+            raise ValueError("its storage was freed")
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+        }
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The first address of a strided tensor, and the one after its last."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _unreadable(tensor: Any) -> str:
+    if is_wrapper(type(tensor)):
+        return f"it is a {type(tensor).__name__}, which wraps other tensors"
+    if tensor.is_meta:
+        return "a meta tensor has no values"
+    if tensor.is_nested:
+        return "it is a nested tensor"
+    if tensor.layout is not torch.strided:
+        return f"its layout is {tensor.layout}, and not dense"
+    return "" if _name(tensor) in dtypes.ITEMSIZES else f"adump has no type for {tensor.dtype}"
+
+
 def to_numpy(tensor: Any) -> Array:
-    host = tensor.detach().resolve_conj().resolve_neg().cpu()
-    dtype = dtypes.stored_dtype(_name(host))
-    if dtype.isbuiltin != 1:  # torch cannot hand NumPy the types of ml_dtypes
-        host = host.view(_INTEGERS[dtype.itemsize])
-    array: Array = host.numpy().view(dtype)
-    return array
+    with torch._C.DisableTorchFunction():
+        if why := _unreadable(tensor):
+            raise ValueError(why)
+        dtype = dtypes.stored_dtype(_name(tensor))
+        if not tensor.numel() or tensor._is_zerotensor():
+            return np.zeros(tuple(tensor.shape), dtype)
+        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+            synchronize(tensor.device)
+            with unobserved():
+                tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        if not tensor.data_ptr():
+            raise ValueError("it has no memory of its own")
+        return np.asarray(_Memory(tensor)).view(dtype)
 
 
 def describe(tensor: Any) -> tuple[str, tuple[int, ...], str]:
-    return _name(tensor), tuple(tensor.shape), str(tensor.device)
+    with torch._C.DisableTorchFunction():
+        shape = tuple(tensor.shape)
+        if not all(type(length) is int for length in shape):
+            raise ValueError("its shape is symbolic")
+        return _name(tensor), shape, str(tensor.device)
 
 
 def overlaps(tensor: Any, other: Any) -> bool:
-    return bool(tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr())
+    if _unreadable(tensor) or _unreadable(other):
+        return tensor is other
+    if tensor.device != other.device or not (tensor.numel() and other.numel()):
+        return False
+    (start, stop), (other_start, other_stop) = _span(tensor), _span(other)
+    return start < other_stop and other_start < stop
 
 
 def held_bytes(tensor: Any) -> int:
-    return int(tensor.untyped_storage().nbytes())
+    return 0 if _unreadable(tensor) else int(tensor.untyped_storage().nbytes())
 
 
 def fill(tensor: Any, element: bytes) -> None:
-    tensor.detach().copy_(torch.frombuffer(bytearray(element), dtype=tensor.dtype).reshape(()))
+    if why := _unreadable(tensor):
+        raise ValueError(why)
+    with unobserved():
+        value = torch.frombuffer(bytearray(element), dtype=tensor.dtype).reshape(())
+        tensor.data.copy_(value)  # through .data, so that autograd sees no new version

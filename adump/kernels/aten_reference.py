@@ -1,0 +1,35 @@
+"""The reference for PyTorch's own operators: the same operator, on the CPU, in float64."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+
+from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.model.operator import Operator
+
+
+class AtenReference:
+    def expect(self, op: Operator) -> Sequence[Expected | None]:
+        if op.context.get("computes") is False:
+            raise Unchecked("it computes nothing")
+        if op.context.get("random"):
+            raise Unchecked("it is random")
+        _need_torch()
+        from adump.kernels.aten_expectations import expectations
+
+        return expectations(op)
+
+    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+        from adump.kernels.aten_mistakes import mistakes
+
+        return mistakes(op, result)
+
+
+def _need_torch() -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise Unchecked("its reference needs PyTorch: pip install torch") from error
+
+
+def reference_for(op: Operator) -> Reference | None:
+    return AtenReference() if op.type.startswith("aten.") else None
