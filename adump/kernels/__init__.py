@@ -7,6 +7,7 @@ from adump.kernels.coefficients import (
 )
 from adump.kernels.interp import interp_with_coeff, interp_workspace_size
 from adump.kernels.interp_reference import interp_error_bound, interp_reference
+from adump.kernels.resize_filter import resize
 
 __all__ = [
     "interp_error_bound",
@@ -15,5 +16,6 @@ __all__ = [
     "interp_workspace_size",
     "linear_coefficients",
     "nearest_coefficients",
+    "resize",
     "wiener_coefficients",
 ]

@@ -33,18 +33,18 @@ class FunctionReference:
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         if any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
             try:
-                exact = self._run(op, _widened)
+                exact = self._run(op, widened)
             except AdumpError as error:
                 raise Unchecked(f"an argument was not stored, and {error}") from error
         else:
-            exact = self._run(op, _widened)
+            exact = self._run(op, widened)
         precision = operator_precision(op)
         trusted: Sequence[Array] = ()
         if precision and precision.bits <= 32:
             with contextlib.suppress(AdumpError):  # if it needs float64, the floor has to do
-                trusted = self._run(op, _single)
+                trusted = self._run(op, single)
         return [
-            _expected(op, position, values, trusted[position : position + 1])
+            expected_from(op, position, values, trusted[position : position + 1])
             for position, values in enumerate(exact)
         ]
 
@@ -79,32 +79,44 @@ class FunctionReference:
         return arrays
 
 
-def _widened(tensor: Tensor) -> Array:
+def widened(tensor: Tensor) -> Array:
     floating = dtypes.is_floating(tensor.dtype_name)
     dtype = dtypes.wide_dtype(tensor.dtype_name) if floating else tensor.dtype.newbyteorder("=")
     with np.errstate(invalid="ignore"):
         return tensor.numpy().astype(dtype)
 
 
-def _single(tensor: Tensor) -> Array:
+def single(tensor: Tensor) -> Array:
     if not dtypes.is_floating(tensor.dtype_name):
-        return _widened(tensor)
+        return widened(tensor)
     with np.errstate(all="ignore"):
         return tensor.numpy().astype("c8" if dtypes.is_complex(tensor.dtype_name) else "f4")
 
 
-def _expected(op: Operator, position: int, exact: Array, trusted: Sequence[Array]) -> Expected:
+def expected_from(
+    op: Operator,
+    position: int,
+    exact: Array,
+    trusted: Sequence[Array],
+    *,
+    terms: int | None = None,
+    floor: float = 0.0,
+) -> Expected:
+    """`exact`, bounded by the default tolerance plus the error of the `trusted` result, if any.
+
+    `terms` is the longest sum, where the shapes would overstate it. `floor` is always allowed.
+    """
     values = Tensor.of(exact)
     result = op.results[position] if position < len(op.results) else None
     if result is None or not dtypes.is_floating(result.dtype_name):
         return Expected(values)
     precision = operator_precision(op, result)
     assert precision is not None
-    terms = max(
+    terms = terms or max(
         (max(t.size // max(exact.size, 1), *t.shape, 1) for t in op.inputs if t.size), default=1
     )
     rtol, share = bounds.default_tolerance(precision, terms)
-    floor = share * bounds.typical_magnitude(values) + dtypes.precision(result.dtype_name).tiny
+    floor += share * bounds.typical_magnitude(values) + dtypes.precision(result.dtype_name).tiny
     rounded = trusted[0] if trusted and trusted[0].shape == exact.shape else exact
 
     def rounding(box: Box) -> Array:

@@ -1,0 +1,35 @@
+"""The ONNX node that an operator stands for, from what its capture left in `context`."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from adump.kernels.expected import Unchecked
+from adump.model.operator import Operator
+
+# Which of the operator's tensors make up one of the node's values: one, a sequence of them, or
+# none where the value is left out. Text names the kind of a value that could not be stored.
+Slot = int | tuple[int, ...] | str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    opset: int
+    domain: str
+    inputs: tuple[Slot, ...]
+    outputs: tuple[bool, ...]  # whether the node asks for each
+
+
+def read(op: Operator) -> Node:
+    try:
+        node = msgspec.convert(op.context["onnx"], Node)
+    except msgspec.ValidationError as error:
+        raise Unchecked(f"its description as an ONNX node is not valid: {error}") from error
+    used = [at for slot in node.inputs for at in positions(slot)]
+    if used != list(range(len(used))) or len(used) > len(op.inputs):
+        raise Unchecked("its description as an ONNX node does not fit its inputs")
+    return node
+
+
+def positions(slot: Slot) -> tuple[int, ...]:
+    return (slot,) if isinstance(slot, int) else slot if isinstance(slot, tuple) else ()

@@ -1,0 +1,62 @@
+"""How each of ONNX's operators is judged. One that is named nowhere gets the general bound."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+DOMAINS = ("", "ai.onnx.ml")
+RANDOM = _names(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+)
+
+# They move or choose values, so they run in the recorded types and must agree to the bit.
+EXACT = _names(
+    """Abs BitCast Ceil CenterCropPad Clip Compress Concat ConcatFromSequence Constant
+    ConstantOfShape DepthToSpace Dropout Expand EyeLike Flatten Floor Gather GatherElements GatherND
+    GlobalMaxPool Hardmax Identity Max MaxPool MaxUnpool Min Neg OneHot Optional OptionalGetElement
+    Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Round SequenceAt SequenceConstruct
+    SequenceErase SequenceInsert Sign Slice SpaceToDepth Split SplitToSequence Squeeze TensorScatter
+    Tile TopK Transpose Trilu Unique Unsqueeze Where"""
+)
+SCATTERS = _names("Scatter ScatterElements ScatterND")  # exact, but for these reductions:
+COMBINING = ("add", "mul", "mean")
+
+# One rounding, perhaps by way of a reciprocal or of float32.
+ONE_STEP = _names("Add Sub Mul Div Sqrt Reciprocal LeakyRelu PRelu Cast CastLike DequantizeLinear")
+# Their results depend on their inputs' types, which are therefore not widened.
+KEEP_TYPES = _names("Cast CastLike DequantizeLinear Range")
+
+# Sums of products: the same node on absolute values gives the scale of the error.
+SUMS = _names(
+    """AveragePool Conv ConvTranspose CumSum Einsum Gemm GlobalAveragePool MatMul Mean ReduceL1
+    ReduceMean ReduceSum ReduceSumSquare Sum"""
+)
+
+# No long sum, however large the tensor.
+POINTWISE = _names(
+    """Acos Acosh Asin Asinh Atan Atanh Celu Cos Cosh Elu Erf Exp Expm1 Gelu HardSigmoid HardSwish
+    Log Log1p Mish Mod Pow Selu Shrink Sigmoid Sin Sinh Softplus Softsign Swish Tan Tanh"""
+)
+
+# They subtract a mean, so their error grows with it.
+CENTRING = _names(
+    """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization
+    MeanVarianceNormalization"""
+)
+
+# Kernels pass through 1 + something, so the error near zero is a few units of 1.
+THROUGH_ONE = _names(
+    """BlackmanWindow Celu Cos Elu Gelu GRU HammingWindow HannWindow HardSigmoid HardSwish
+    LogSoftmax LSTM Mish ReduceLogSum ReduceLogSumExp RNN Selu Sigmoid Sin SoftmaxCrossEntropyLoss
+    Softplus Swish"""
+)
+
+# A fast transform spreads the error of its largest line over all the others.
+SPECTRA = _names("DFT STFT")
+
+# They round a quotient to an integer. The input that holds the divisor:
+QUANTIZERS = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
+
+# Before opset 13 they work on the input flattened to a matrix; onnx.reference leaves that out.
+FLATTENING = _names("Hardmax LogSoftmax Softmax")
