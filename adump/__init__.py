@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from adump import kernels
+    from adump import kernels, testing
+    from adump.analysis.comparison import Comparison, compare
+    from adump.analysis.diffing import diff
+    from adump.analysis.results import DiffResult, Verdict
     from adump.builders.active import current as current_recorder
     from adump.builders.active import step
     from adump.builders.capturing import capture
@@ -27,7 +30,9 @@ _EXPORTS = {
     "AddressType": "model.records",
     "AdumpError": "model.errors",
     "AdumpWarning": "model.errors",
+    "Comparison": "analysis.comparison",
     "DeviceInfo": "model.records",
+    "DiffResult": "analysis.results",
     "Dump": "model.dump",
     "ExceptionInfo": "model.records",
     "Layout": "model.records",
@@ -38,6 +43,7 @@ _EXPORTS = {
     "Tensor": "model.tensor",
     "TensorInfo": "model.info",
     "TensorType": "model.records",
+    "Verdict": "analysis.results",
     "capture": "builders.capturing",
     "compare": "analysis.comparison",
     "current_recorder": "builders.active:current",
@@ -53,7 +59,9 @@ __all__ = [
     "AddressType",
     "AdumpError",
     "AdumpWarning",
+    "Comparison",
     "DeviceInfo",
+    "DiffResult",
     "Dump",
     "ExceptionInfo",
     "Layout",
@@ -64,13 +72,17 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "TensorType",
+    "Verdict",
     "capture",
+    "compare",
     "current_recorder",
+    "diff",
     "kernels",
     "open",
     "record",
     "reference",
     "step",
+    "testing",
 ]
 
 

@@ -39,6 +39,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has a directory and references of its own, and leaves no capture open."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setenv("ADUMP_DEBUG", "1")
     for variable in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(variable, raising=False)
     yield

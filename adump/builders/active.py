@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 OPEN: "list[Recorder]" = []
 # A thread that opened a capture of its own records into that one.
 OWN: "ContextVar[Recorder | None]" = ContextVar("adump.recorder", default=None)
+# The type of the graph node that is running. A kernel of that type does not record itself again.
+COVERED: ContextVar[str | None] = ContextVar("adump.covered", default=None)
 
 
 def current() -> "Recorder | None":

@@ -75,14 +75,14 @@ class RecordedFunction(Generic[R]):
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise invalid("the kernel", own_name, "a plain function; use recorder.op inside it")
         self._function = function
-        self._type = text("the operator's type", own_name if op_type is None else op_type)
+        self.type = text("the operator's type", own_name if op_type is None else op_type)
         self._name = text("the operator's name", own_name if name is None else name)
-        self._details = OperatorDetails(dtypes.precision(precision).name) if precision else None
+        self.details = OperatorDetails(dtypes.precision(precision).name) if precision else None
         try:
             self._signature = inspect.signature(function)
         except ValueError:  # compiled code often has none
             self._signature = inspect.signature(lambda *args, **kwargs: None)
-        self._roles = {
+        self.roles = {
             **dict.fromkeys(self._named("outputs", outputs, "out"), TensorType.OUTPUT),
             **dict.fromkeys(
                 self._named("workspaces", workspaces, "workspace"), TensorType.WORKSPACE
@@ -101,11 +101,12 @@ class RecordedFunction(Generic[R]):
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         recorder = active.current()
-        if recorder is None or not recorder.wants(self._type, self._name):
+        covered = active.COVERED.get() == self.type
+        if recorder is None or covered or not recorder.wants(self.type, self._name):
             return self._function(*args, **kwargs)
-        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self._roles)
+        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
         info = OperatorInfo(
-            self._type, self._name, True, None, tensors, (), {}, arguments, self._details
+            self.type, self._name, True, None, tensors, (), {}, arguments, self.details
         )
         with recorder.op(info) as launch:
             result = self._function(*args, **kwargs)

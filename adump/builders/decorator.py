@@ -49,6 +49,7 @@ def record(
                 return function(*args, **kwargs)
             return recorded.call(args, kwargs)
 
+        wrapper.__dict__["adump_recorded"] = recorded  # for a graph that runs it as a node
         return wrapper
 
     return decorate

@@ -105,6 +105,11 @@ class Recorder:
         if self._sink:
             self._sink.annotate(facts)
 
+    def flush(self) -> None:
+        """Have the flight recorder write what it holds. Other modes hold nothing back."""
+        if self._flight:
+            self._flight.write()
+
     def register(self, info: OperatorInfo) -> None:
         """Enter a launch in the exception registry, and write nothing unless it is reported."""
         launch = self.op(info)
@@ -147,8 +152,7 @@ class Recorder:
         self._leave_parent()
         if self._closed or not (sink := self._sink):
             return entry is not None
-        if self._flight:
-            self._flight.write()
+        self.flush()
         notes = [f"{others} earlier launch(es) had the same ids; this is the newest"] * (others > 0)
         if entry is None or entry.reported:
             again = "an exception with these ids was reported before"
@@ -283,8 +287,8 @@ class Recorder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._flight and error is not None and not isinstance(error, SystemExit):
-            self._flight.write()
+        if error is not None and not isinstance(error, SystemExit):
+            self.flush()
         self.close()
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from adump.model.errors import AdumpError, suggestion
 
+_PREFIX = "adump_loaded_"
+
 
 def absolute(spec: str) -> str:
     """`spec` with its file, if it names one, as a path that holds in any directory."""
@@ -37,7 +39,7 @@ def load_module(source: str) -> ModuleType:
 
 @cache
 def _run_file(path: Path, version: int) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"adump_loaded_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(_PREFIX + path.stem, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -61,3 +63,12 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise AdumpError(f"{spec} is a {type(found).__name__}, not a function")
     function: Callable[..., Any] = found
     return function
+
+
+def spec_of(function: object) -> str | None:
+    """`file.py:function`, if `function` came from a file that `load_module` ran."""
+    module = str(getattr(function, "__module__", ""))
+    name = getattr(function, "__qualname__", "<")
+    if module.startswith(_PREFIX) and "<" not in name:
+        return f"{sys.modules[module].__file__}:{name}"
+    return None

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from adump.kernels.expected import Reference
 from adump.kernels.function_reference import FunctionReference
-from adump.kernels.loading import absolute, load_function
+from adump.kernels.loading import absolute, load_function, spec_of
 from adump.model.errors import invalid
 from adump.model.operator import Operator
 
@@ -16,6 +16,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 # that passes its test, since some need a framework.
 _BUILT_IN: dict[str, Callable[[Operator], bool]] = {
     "interp_reference": lambda op: op.type.startswith("InterpByCoeff"),
+    "resize_reference": lambda op: (
+        op.type in ("Resize", "Upsample")
+        or op.type.startswith(("aten.upsample_", "aten._upsample_"))
+    ),
+    "onnx_reference": lambda op: "onnx" in op.context,
+    "aten_reference": lambda op: op.type.startswith("aten."),
 }
 _registered: dict[str, Reference] = {}
 
@@ -47,6 +53,14 @@ class References:
             self._by_type[op_type] = FunctionReference(function)
         if "InterpByCoeff" in self._by_type:  # CANN's name for the same operator
             self._by_type.setdefault("InterpByCoeffOperation", self._by_type["InterpByCoeff"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A function from a file that was named to us goes to other processes by that name."""
+        by_type = dict(self._by_type)
+        for op_type, found in by_type.items():
+            if isinstance(found, FunctionReference) and (spec := spec_of(found.function)):
+                by_type[op_type] = FunctionReference(spec)
+        return {"_by_type": by_type}
 
     def find(self, op: Operator) -> Reference | None:
         """Raises `Unchecked` if there is one, but it cannot be used here."""

@@ -74,7 +74,7 @@ _PRECISIONS = {
 @cache
 def name_of(dtype: DType) -> str:
     """adump's name for a NumPy dtype, whatever its byte order."""
-    name = next((ours for ours, theirs in _LONG.items() if dtype.char == np.dtype(theirs).char), "")
+    name = next((ours for ours, theirs in _LONG.items() if dtype.type is np.dtype(theirs).type), "")
     name = name or dtype.name
     if name not in ITEMSIZES:
         raise AdumpError(f"{dtype} is not a numeric dtype", UNSUPPORTED_DTYPE)

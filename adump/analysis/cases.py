@@ -1,0 +1,128 @@
+"""Each result of an operator beside what it should be: by a reference, a partner or the poison."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from adump.analysis.comparison import Basis, Comparison, compare_tensors, make_trial
+from adump.analysis.results import TensorResult
+from adump.analysis.tolerance import NO_OVERRIDE, Override, loosest
+from adump.analysis.trial import Trial
+from adump.kernels.expected import Reference, Unchecked, operator_precision
+from adump.model import dtypes, poison
+from adump.model.blocks import Box
+from adump.model.dtypes import Array, Precision
+from adump.model.operator import ARRAY, Operator
+from adump.model.tensor import Tensor
+
+_EXACT = Override(0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A side is None where that tensor does not exist."""
+
+    label: str
+    actual: Tensor | None
+    expected: Tensor | None
+    override: Override = NO_OVERRIDE
+    declared: Precision | None = None
+    bound: Tensor | None = None
+    reference: Reference | None = None
+    position: int = 0  # among the operator's results
+
+    def trial(self) -> Trial | None:
+        """None unless both sides have data of one shape."""
+        a, e = self.actual, self.expected
+        if a is None or e is None or a.shape != e.shape or not (a.has_data and e.has_data):
+            return None
+        return make_trial(a, e, self.override, self.declared, self.bound)
+
+    def result(self, metrics: bool = False) -> TensorResult:
+        a, e = self.actual, self.expected
+        if a is not None and e is not None:
+            found = compare_tensors(a, e, self.override, self.declared, self.bound, metrics)
+            if self.reference:  # a reference's wider dtype is no news
+                notes = tuple(note for note in found.notes if "looser tolerance" not in note)
+                found = replace(found, notes=notes)
+        else:
+            found = Comparison(False, Basis.STRUCTURE, reason="missing" if e else "not expected")
+        shown = a or e
+        assert shown is not None
+        return TensorResult(self.label, shown.dtype_name, shown.shape, found)
+
+
+def _label(op: Operator, tensor: Tensor) -> str:
+    return tensor.label + " after" * (tensor not in op.outputs)
+
+
+def reference_cases(op: Operator, reference: Reference, override: Override) -> list[Case]:
+    """Raises `Unchecked` where the reference does not apply."""
+    for tensor in op.inputs:
+        # ATen's operators have inputs that they never read, and their reference knows which.
+        if not tensor.has_data and tensor.size and not op.type.startswith("aten."):
+            raise Unchecked(f"no data for {tensor.label}" + f": {tensor.note}" * bool(tensor.note))
+    if op.results and not any(tensor.has_data for tensor in op.results):
+        raise Unchecked(f"no data for {op.results[0].label}")
+    cases = []
+    expectations = reference.expect(op)
+    for position, expected in enumerate(expectations):
+        actual = op.results[position] if position < len(op.results) else None
+        if expected is None:
+            continue
+        if actual is None and not op.results:
+            # A kernel that works in place may rightly have left its input as it was.
+            actual = next((t for t in op.inputs if t.shape == expected.values.shape), None)
+        if actual is None:
+            cases.append(Case(f"output {position}", None, expected.values))
+            continue
+        floating = dtypes.is_floating(actual.dtype_name)
+        limits = override if floating else _EXACT if loosest(expected.values) else NO_OVERRIDE
+        declared = operator_precision(op, actual)
+        label, bound = _label(op, actual), expected.bound
+        cases.append(
+            Case(label, actual, expected.values, limits, declared, bound, reference, position)
+        )
+    cases += (Case(extra.label, extra, None) for extra in op.outputs[len(expectations) :])
+    return cases
+
+
+def pair_cases(actual: Operator, expected: Operator, override: Override) -> list[Case]:
+    def case(label: str, a: Tensor | None, e: Tensor | None) -> Case:
+        declared = [operator_precision(op, t) for op, t in ((actual, a), (expected, e))]
+        coarsest = max(filter(None, declared), key=lambda found: found.unit, default=None)
+        return Case(label, a, e, override, coarsest)
+
+    ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
+    cases = [
+        case(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)
+    ]
+    if ARRAY not in (actual.type, expected.type):
+        for a, e in zip(actual.inputs, expected.inputs, strict=False):
+            if a.after or e.after:
+                cases.append(case(f"{a.label} after", a.after or a, e.after or e))
+    return cases
+
+
+def poison_cases(op: Operator) -> list[Case]:
+    """Each poisoned output beside itself with the pattern taken out."""
+    outputs = [tensor for tensor in op.outputs if tensor.poisoned and tensor.has_data]
+    outputs = [tensor for tensor in outputs if _holds_poison(tensor.without_padding())]
+    # NaN keeps its bits through arithmetic, so poison in an input proves nothing here.
+    floats = (t for t in op.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
+    if not outputs or any(map(_holds_poison, floats)):
+        return []
+    return [Case(tensor.label, tensor, _cleaned(tensor), _EXACT) for tensor in outputs]
+
+
+def _holds_poison(tensor: Tensor) -> bool:
+    return any(poison.find(block, tensor.dtype_name).any() for block in tensor.blocks())
+
+
+def _cleaned(tensor: Tensor) -> Tensor:
+    def read(box: Box) -> Array:
+        block = tensor.read(box).copy()
+        block[poison.find(block, tensor.dtype_name)] = np.zeros((), block.dtype)
+        return block
+
+    return replace(tensor, source=read, digest="")

@@ -1,0 +1,53 @@
+"""Saying where a tensor is wrong, and testing explanations against its data."""
+
+import numpy as np
+
+from adump.analysis.cases import Case
+from adump.analysis.explanations import EXPLAINERS
+from adump.analysis.explanations.scene import Proposal, Scene
+from adump.analysis.location import describe, describe_messages, locate
+from adump.analysis.results import Diagnosis
+from adump.analysis.trial import Judged
+from adump.model.blocks import Box
+from adump.model.operator import Operator
+
+_PROBE_ELEMENTS = 256
+# Rounding on top of a mistake pushes the odd element out of any prediction.
+_UNEXPLAINED_SHARE = 0.01
+
+
+def diagnose(op: Operator | None, case: Case, worst: tuple[int, ...] | None) -> Diagnosis | None:
+    """None where the case has no wrong elements to look at."""
+    trial = case.trial()
+    if trial is None or not (location := locate(trial)).count:
+        return None
+    if worst is None:
+        worst = tuple(int(at) for at in np.unravel_index(location.first, location.shape or 1))
+    worst = worst[: len(location.shape)]
+    axes = trial.actual.axes or trial.expected.axes
+    scene = Scene(op, case, trial, location, worst, axes)
+    where, messages = describe(location, axes), describe_messages(location, trial)
+    probe = scene.around_worst(_PROBE_ELEMENTS)
+    probed = trial.block(probe)
+    with np.errstate(all="ignore"):
+        for explainer in EXPLAINERS:
+            for proposal in explainer(scene):
+                promising = (
+                    _unexplained(proposal, probe, probed) <= np.count_nonzero(probed.bad) / 4
+                )
+                if promising and _accounts(scene, proposal):
+                    return Diagnosis(where, proposal.kind, proposal.text, messages)
+    return Diagnosis(where, messages=messages)
+
+
+def _unexplained(proposal: Proposal, box: Box, block: Judged) -> int:
+    return int(np.count_nonzero(block.bad & ~proposal.fits(box, block).astype(bool)))
+
+
+def _accounts(scene: Scene, proposal: Proposal) -> bool:
+    spare = int(_UNEXPLAINED_SHARE * scene.location.count)
+    for box in scene.location.boxes:
+        spare -= _unexplained(proposal, box, scene.trial.block(box))
+        if spare < 0:
+            return False
+    return True

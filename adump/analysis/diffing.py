@@ -1,0 +1,201 @@
+"""`adump.diff`: plan the tasks, run them, and assign blame."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from adump.analysis import blame
+from adump.analysis.comparison import ONLY_STATISTICS, TOO_LOOSE
+from adump.analysis.jobs import (
+    BY_REFERENCE,
+    Context,
+    Job,
+    Runner,
+    Share,
+    diagnose_task,
+    judge_task,
+    pair_task,
+    shares,
+)
+from adump.analysis.judging import Evidence, Judge
+from adump.analysis.pairing import Pair
+from adump.analysis.replicas import Unit, replica_units
+from adump.analysis.results import DiffResult, OpResult, Verdict
+from adump.analysis.rules import Rules, read_rules
+from adump.analysis.tolerance import Override
+from adump.kernels.registry import References
+from adump.model.dump import Dump
+from adump.model.errors import AdumpError, suggestion
+from adump.readers import open_dump
+
+Source = str | os.PathLike[str] | Dump
+
+MOST_DIAGNOSED = 50
+_TASK_OPS = 1000
+_TASK_BYTES = 128 << 20
+
+
+def diff(
+    actual: Source,
+    expected: Source | None = None,
+    *,
+    references: Mapping[str, Callable[..., Any] | str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    rules: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    across_ranks: bool = False,
+    metrics: bool = False,
+    executor: Executor | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> DiffResult:
+    """Judge each operator of `actual`: against its reference, against the dump `expected`, or
+    with `across_ranks` against the other ranks.
+
+    `references` maps operator types to functions, or to "module:function". `rules` is a TOML file.
+    `executor` spreads the work, and `progress` is called with the operators done and their total.
+    """
+    override = Override(rtol, atol)
+    if across_ranks and expected is not None:
+        raise AdumpError("a diff across ranks takes one run; leave out the expected dump")
+    if across_ranks and not override:  # replicas that agree at all agree bit for bit
+        override = Override(0, 0)
+    parsed = Rules() if rules is None else read_rules(Path(rules))
+    judge = Judge(References(references), parsed, override, metrics)
+    with contextlib.ExitStack() as stack:
+        dumps = [
+            source if isinstance(source, Dump) else stack.enter_context(open_dump(source))
+            for source in (actual, expected)
+            if source is not None
+        ]
+        _check_pairs(parsed, dumps)
+        ours = shares(dumps[0])
+        theirs = shares(dumps[1]) if expected is not None else ours if across_ranks else []
+        if across_ranks and len(ours) < 2:
+            raise AdumpError(f"{dumps[0].path} has one rank; give a folder with a dump per rank")
+        job = Job(judge, ours, theirs)
+        runner = Runner(Context(judge, job.key, [p for d in dumps for p in d.parts()]), executor)
+        stack.callback(runner.context.close)
+        problems = [problem for dump in dumps for problem in _problems(dump)]
+        units = replica_units(runner, ours) if across_ranks else _units(runner, job, problems)
+        evidence = _judge(runner, units, progress)
+        result = DiffResult(
+            dumps[0].path,
+            dumps[1].path if expected is not None else None,
+            ops := [item.result for item in evidence],
+            strict,
+            ignored=0
+            if across_ranks
+            else len(dumps[0].ops) - sum(op.index is not None for op in ops),
+            problems=list(dict.fromkeys(problems + [e.problem for e in evidence if e.problem])),
+            errors=list(dict.fromkeys(item.error for item in evidence if item.error)),
+            job=job,
+        )
+        blame.excuse_enclosing(ops)
+        blame.excuse_collectives(ops)
+        _diagnose(runner, job, result)
+    result.errors = [*result.errors, *_unused_references(references or {}, ops)]
+    result.notes = list(_notes(result, parsed, across_ranks and len(ours) == 2))
+    return result
+
+
+def _problems(dump: Dump) -> Iterator[str]:
+    if dump.incomplete:
+        yield f"{dump.path} is incomplete: {dump.incomplete}"
+    yield from (f"{dump.path} is damaged: {problem}" for problem in dump.problems)
+
+
+def _check_pairs(rules: Rules, dumps: Sequence[Dump]) -> None:
+    if rules.pairs and len(dumps) == 2:
+        for dump, wanted in zip(dumps, (rules.pairs, rules.pairs.values()), strict=True):
+            names = {op.name for op in dump.ops}
+            for name in set(wanted) - names:
+                raise AdumpError(
+                    f"{rules.path} pairs {name!r}, which is not in {dump.path}."
+                    f"{suggestion(name, list(names)[:10_000])}"
+                )
+
+
+def _units(runner: Runner, job: Job, problems: list[str]) -> list[Unit]:
+    if not job.expected:
+        return [
+            (share, None, [Pair(index, None, BY_REFERENCE) for index in share.indices])
+            for share in job.actual
+        ]
+    sides: list[tuple[Share | None, Share | None]]
+    if len(job.expected) == 1 and (len(job.actual) == 1 or job.expected[0].rank is None):
+        sides = [(share, job.expected[0]) for share in job.actual]
+    else:
+        ours, theirs = ({s.rank or 0: s for s in side} for side in (job.actual, job.expected))
+        sides = [(ours.get(rank), theirs.get(rank)) for rank in sorted(ours | theirs)]
+        for rank in sorted(ours.keys() ^ theirs.keys()):
+            problems.append(
+                f"rank {rank} is missing from the {'expected' if rank in ours else 'actual'} run"
+            )
+    return [(*side, pairs) for side, pairs in zip(sides, runner.map(pair_task, sides), strict=True)]
+
+
+def _judge(
+    runner: Runner, units: Sequence[Unit], progress: Callable[[int, int], object] | None
+) -> list[Evidence]:
+    calls = []
+    for ours, theirs, pairs in units:
+        home = ours or theirs
+        assert home is not None
+        count = max(len(pairs) / _TASK_OPS, home.path.stat().st_size / _TASK_BYTES, 1)
+        if progress and runner.executor is None:
+            count = max(count, 100 / len(units))
+        size = max(math.ceil(len(pairs) / count), 1)
+        light = [share and replace(share, indices=()) for share in (ours, theirs)]
+        calls += [(*light, pairs[at : at + size]) for at in range(0, len(pairs), size)]
+    total, done = sum(len(call[-1]) for call in calls), 0
+
+    def advance(position: int) -> None:
+        nonlocal done
+        done += len(calls[position][-1])
+        if progress:
+            progress(done, total)
+
+    ranks: dict[int | None, list[Evidence]] = {}
+    for found in runner.map(judge_task, calls, advance):
+        for item in found:
+            ranks.setdefault(item.result.rank, []).append(item)
+    for evidence in ranks.values():
+        if len(units) > len(ranks):  # against several ranks, one rank's operators come in pieces
+            evidence.sort(key=lambda item: item.result.position)
+        blame.settle(evidence)
+    return [item for evidence in ranks.values() for item in evidence]
+
+
+def _diagnose(runner: Runner, job: Job, result: DiffResult) -> None:
+    faults = [op for op in result.faults if op.results][:MOST_DIAGNOSED]
+    calls = [(*job.shares_of(op), op) for op in faults]
+    for op, results in zip(faults, runner.map(diagnose_task, calls), strict=True):
+        op.results = results
+
+
+def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]) -> Iterator[str]:
+    types = {op.type for op in ops}
+    for op_type in references:
+        if op_type not in types and f"{op_type}Operation" not in types:
+            yield f"a reference is given for {op_type!r}, but no operator has that type.{suggestion(op_type, types)}"
+
+
+def _notes(result: DiffResult, rules: Rules, two_ranks: bool) -> Iterator[str]:
+    matches = [op for op in result.ops if op.verdict is Verdict.MATCH]
+    for note in (ONLY_STATISTICS, TOO_LOOSE):
+        if count := sum(any(note in r.comparison.notes for r in op.results) for op in matches):
+            yield f"for {count:,} of the matches, {note}"
+    if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
+        yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
+    if two_ranks and not result.passed:
+        yield "two ranks make no majority: either may be the odd one"
+    names = {op.name for op in result.ops} if rules.tolerances else set()
+    for patterns, _ in rules.tolerances:
+        if not any(name in patterns for name in names):
+            yield f"the tolerance for {str(patterns)!r} in {rules.path} fits no operator"

@@ -1,0 +1,70 @@
+"""The `adump` command. Each subcommand parses, calls and prints, and imports what it calls late."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+import adump
+from adump.cli import convert, demo, diff, export, ls, run, show, verify
+from adump.model.errors import AdumpError, AdumpWarning
+from adump.report.text import safe
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        shown = warnings.showwarning
+
+        def show_warning(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
+            if issubclass(category, AdumpWarning):
+                click.echo(f"adump: warning: {safe(message)}", err=True)
+            else:
+                shown(message, category, *rest, **more)
+
+        warnings.showwarning = show_warning
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (AdumpError, OSError) as error:
+            message = str(error)
+        except MemoryError:
+            message = "out of memory"
+        except Exception as error:  # exit status 1 would say that the data differs
+            if os.environ.get("ADUMP_DEBUG"):
+                raise
+            message = f"internal error, {error!r}; set ADUMP_DEBUG=1 for a traceback"
+        finally:
+            warnings.showwarning = shown
+        click.echo(f"adump: error: {safe(message)}", err=True)
+        sys.exit(AdumpError.exit_code)
+
+
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(adump.__version__, prog_name="adump")
+def main() -> None:
+    """Record kernel runs, and find which operator went wrong, where and why.
+
+    Exit status: 0 all well; 1 a difference, a failed operator or damage; 2 the job could not be
+    done. Start with `adump demo`.
+    """
+
+
+for _command in (
+    convert.convert,
+    convert.recover,
+    demo.demo,
+    diff.diff,
+    export.export,
+    ls.ls,
+    run.run,
+    show.show,
+    verify.verify,
+):
+    main.add_command(_command)

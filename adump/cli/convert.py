@@ -1,0 +1,51 @@
+"""`adump convert` and `adump recover`: both copy operators into a new, closed dump."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adump.cli import options
+
+if TYPE_CHECKING:
+    from adump.model.dump import Dump
+
+
+@click.command()
+@click.argument("source", type=options.PATH)
+@options.output_option("The dump to write.")
+@options.op_option
+@click.option("--compress", is_flag=True, help="Use HDF5's shuffle and gzip filters.")
+@options.overwrite_option
+@options.source_options
+def convert(
+    source: Path, output: Path, ops: tuple[str, ...], opener: options.Opener, **settings: Any
+) -> None:
+    """Copy any source, or some of its operators, into one adump file."""
+    with opener(source) as dump:
+        _copy(dump, output, options.chosen_indices(dump, ops), **settings)
+
+
+@click.command()
+@click.argument("dump", type=options.PATH)
+@options.output_option("The closed dump to write.")
+@options.overwrite_option
+def recover(dump: Path, output: Path, overwrite: bool) -> None:
+    """Make a closed file from an interrupted or damaged dump, which stays as it is."""
+    from adump.readers import open_dump
+
+    with open_dump(dump, salvage=True) as opened:
+        _copy(opened, output, None, overwrite=overwrite)
+
+
+def _copy(dump: "Dump", output: Path, indices: list[int] | None, **settings: Any) -> None:
+    from adump.report import text
+    from adump.storage.copy import write_copy
+
+    count, lost = write_copy(dump, output, indices, **settings)
+    size = f"{output.stat().st_size / 1e6:,.2f} MB"
+    lines = text.paragraph(f"wrote {output}: {text.plural(count, 'operator')}, {size}")
+    lines += [line for item in lost[:10] for line in text.field("lost", item)]
+    if len(lost) > 10:
+        lines += text.field("lost", f"and {len(lost) - 10:,} more; `adump verify` names all")
+    options.echo(lines)

@@ -1,0 +1,113 @@
+"""`adump diff`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from adump.cli import options
+
+
+@click.command()
+@click.argument("actual", type=options.PATH)
+@click.argument("expected", type=options.PATH, required=False)
+@click.option(
+    "--reference",
+    "references",
+    multiple=True,
+    metavar="TYPE=FILE.py:FUNCTION",
+    help="A reference, also as TYPE=module:function; or a file or module that registers some.",
+)
+@click.option("--rtol", type=float, help="A relative tolerance, in place of the derived one.")
+@click.option("--atol", type=float, help="An absolute tolerance, in place of the derived one.")
+@click.option("--rules", type=options.PATH, help="A TOML file of pairs, tolerances and ignores.")
+@click.option("--strict", is_flag=True, help="Fail if any operator is not checked on its data.")
+@click.option("--across-ranks", is_flag=True, help="Find the rank that differs from the others.")
+@click.option("--metrics", is_flag=True, help="Add the costly metrics to --json and --csv.")
+@click.option("--all", "everything", is_flag=True, help="List every operator.")
+@click.option("--html", type=options.PATH, help="Also write a self-contained report.")
+@options.overwrite_option
+@click.option("--jobs", type=click.IntRange(1, 1024), help="Worker processes; by default, by size.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@options.json_option
+@options.csv_option
+@options.source_options
+def diff(
+    actual: Path,
+    expected: Path | None,
+    references: tuple[str, ...],
+    everything: bool,
+    html: Path | None,
+    overwrite: bool,
+    jobs: int | None,
+    scheduler: str | None,
+    as_json: bool,
+    as_csv: bool,
+    opener: options.Opener,
+    **settings: Any,
+) -> None:
+    """Judge ACTUAL against references, or against EXPECTED."""
+    from adump.analysis import diffing, executors
+    from adump.report import diff_view, formats
+    from adump.report.text import safe
+    from adump.storage.outputs import check_output
+
+    options.one_format(as_json, as_csv)
+    paths = [actual] if expected is None else [actual, expected]
+    if html:
+        check_output(html, overwrite, paths)
+    functions = _references(references)
+    with contextlib.ExitStack() as stack:
+        dumps = [stack.enter_context(opener(path)) for path in paths]
+        if scheduler:
+            executor = stack.enter_context(executors.on_cluster(scheduler))
+        else:
+            executor = stack.enter_context(executors.local(jobs, dumps[0]))
+        progress = stack.enter_context(_progress_bar())
+        result = diffing.diff(
+            *dumps, references=functions, executor=executor, progress=progress, **settings
+        )
+    if as_json:
+        click.echo(formats.to_json(diff_view.diff_data(result)))
+    elif as_csv:
+        options.echo(formats.to_csv([op.row() for op in result.ops]).splitlines())
+        for remark in (*result.problems, *result.notes):
+            click.echo(f"adump: warning: {safe(remark)}", err=True)
+    else:
+        options.echo(diff_view.diff_lines(result, everything))
+    if html:
+        from adump.report.html import write_report
+
+        write_report(result, html, overwrite)
+        click.echo(f"wrote {safe(html)}", err=True)
+    if result.exit_code == 2:
+        click.echo(f"adump: error: {safe(diff_view.why_not_judged(result))}", err=True)
+    sys.exit(result.exit_code)
+
+
+def _references(words: tuple[str, ...]) -> dict[str, str]:
+    from adump.kernels.loading import load_module
+
+    typed = [word for word in words if "=" in word or ":" in word]
+    for word in words:
+        if word not in typed:
+            load_module(word)
+    return options.assignments(
+        "--reference", typed, "TYPE=module:function or TYPE=file.py:function"
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("judging", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,106 @@
+"""`adump run`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from adump.cli import options
+from adump.model.errors import AdumpError
+
+
+class _Size(click.ParamType):  # type: ignore[type-arg]
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)(i?)b?\s*", str(value).lower())
+        if not match:
+            self.fail(f"{value!r} is not a size such as 500000, 200MB or 2GiB", param, ctx)
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """What follows a script is the script's; what follows a model is still ours."""
+        found, _, _ = self.make_parser(ctx).parse_args(list(args))
+        ctx.allow_interspersed_args = str(found.get("target")).lower().endswith(".onnx")
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@options.output_option("The dump to write; {rank} and {pid} are filled in.")
+@options.overwrite_option
+@click.option("-m", "--module", is_flag=True, help="TARGET is a module, as for `python -m`.")
+@click.option("--torch", is_flag=True, help="Record every PyTorch operator.")
+@click.option("--torch-modules", is_flag=True, help="Record PyTorch modules instead.")
+@click.option(
+    "--mode",
+    type=click.Choice(["full", "statistics", "exceptions", "flight"], case_sensitive=False),
+    help="What to keep; full by default.",
+)
+@click.option("--last", type=int, help="Fly with the last N operators; implies --mode flight.")
+@click.option("--memory", type=_Size(), help="The most that is kept in memory; 256MiB by default.")
+@click.option("--name", "names", multiple=True, help="Only this name; * and ? match anything.")
+@click.option("--type", "types", multiple=True, help="Only this type; * and ? match anything.")
+@click.option("--step", "steps", help="Only these steps, such as '0|5|10-20'.")
+@click.option("--rank", "ranks", help="Only these ranks; a process's own is in $RANK.")
+@click.option(
+    "--tensors",
+    type=click.Choice(["all", "inputs", "outputs"], case_sensitive=False),
+    help="Whose data to keep; the others keep their digests.",
+)
+@click.option("--poison", is_flag=True, help="Fill pure outputs with a pattern before each kernel.")
+@click.option("--sync", is_flag=True, help="fsync each record, against power loss.")
+@click.option("--max-bytes", type=_Size(), help="Stop capturing at this file size.")
+@click.option("--inputs", type=options.PATH, help="ONNX: the model's inputs, as .npz.")
+@click.option("--provider", help="ONNX: onnxruntime's execution provider.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="ONNX: the seed of made-up inputs.")
+@click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="ONNX: a symbolic size.")
+@click.argument("target")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    target: str,
+    args: tuple[str, ...],
+    output: Path,
+    module: bool,
+    torch: bool,
+    torch_modules: bool,
+    inputs: Path | None,
+    provider: str | None,
+    seed: int,
+    dims: tuple[str, ...],
+    **settings: Any,
+) -> None:
+    """Capture an unmodified script, and keep its exit status; or capture an ONNX model."""
+    from adump.builders import scripts
+    from adump.builders.capturing import capture
+
+    settings = {name: value for name, value in settings.items() if value not in (None, ())}
+    if target.lower().endswith(".onnx") and not module:
+        from adump.builders.onnx_capture import OnnxRun
+
+        if args or torch or torch_modules:
+            raise AdumpError(f"{target} is a model, so it takes no arguments and no --torch")
+        sizes = options.assignments("--dim", dims, "NAME=SIZE")
+        if not all(size.isdecimal() for size in sizes.values()):
+            raise AdumpError(f"--dim is {' '.join(dims)}, but each size must be a whole number")
+        model = OnnxRun(Path(target), inputs, provider, seed, {k: int(v) for k, v in sizes.items()})
+        _check_output(output, settings, [Path(target), inputs])
+        with capture(output, **settings) as recorder:
+            model.record(recorder)
+        return
+    if inputs or provider or dims:
+        raise AdumpError("--inputs, --provider and --dim are for a .onnx model")
+    if torch or torch_modules:
+        settings["torch"] = "modules" if torch_modules else True
+    program = scripts.Program(target, args, module)
+    _check_output(output, settings, [Path(target)])
+    sys.exit(program.run(capture(output, **settings)))
+
+
+def _check_output(output: Path, settings: dict[str, Any], inputs: list[Path | None]) -> None:
+    from adump.storage.outputs import check_output
+
+    check_output(output, settings["overwrite"], filter(None, inputs))

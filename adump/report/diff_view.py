@@ -1,0 +1,214 @@
+"""A diff's result as terminal text and as JSON data."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from adump.analysis.comparison import Basis
+from adump.analysis.results import Against, DiffResult, OpResult, TensorResult, Verdict
+from adump.report import text
+from adump.report.text import command, field, number, plural, safe
+
+_IN_FULL = 3
+_LISTED = 10
+
+
+def headline(result: DiffResult) -> str:
+    """The answer in a word or two."""
+    if first := result.first_fault:
+        return first.verdict.upper()
+    counts = result.counts
+    if counts[Verdict.INHERITED] or (counts[Verdict.UNMATCHED] and counts[Verdict.MATCH]):
+        return "DIFFERENT"
+    if result.exit_code == 2:
+        return "NOT JUDGED"
+    return "INCOMPLETE" if result.problems else "PASS" if result.passed else "UNPROVED"
+
+
+def summary(result: DiffResult) -> str:
+    counts = result.counts
+    always = (Verdict.MATCH, Verdict.FAULT, Verdict.UNCHECKED)
+    parts = [f"{n:,} {verdict}" for verdict, n in counts.items() if n or verdict in always]
+    if idle := sum(op.verdict is Verdict.UNCHECKED and not op.computes for op in result.ops):
+        parts[-1] += f" ({idle:,} of them compute nothing)"
+    return ", ".join(parts + [f"{result.ignored:,} ignored"] * bool(result.ignored))
+
+
+def statement(result: DiffResult) -> str:
+    """What the headline means, where no operator is at fault."""
+    counts = result.counts
+    against = str(result.expected) if result.expected else "their references"
+    if result.expected is None and any(op.paired_by for op in result.ops):
+        against = "the other ranks"
+    return {
+        "PASS": f"{result.actual}: {counts[Verdict.MATCH]:,} of {plural(len(result.ops), 'operator')} checked against {against}, and no fault",
+        "DIFFERENT": f"{result.actual} differs from {against}, though no operator is at fault",
+        "INCOMPLETE": f"no fault in what {result.actual} holds, but that is not the whole run",
+        "UNPROVED": "no fault, but --strict wants every operator checked on its data",
+        "NOT JUDGED": why_not_judged(result),
+    }.get(headline(result), "")
+
+
+def why_not_judged(result: DiffResult) -> str:
+    if result.errors:
+        return result.errors[0]
+    if not result.ops:
+        return f"nothing was compared: {result.actual} has no operators{' left' * bool(result.ignored)}"
+    if result.counts[Verdict.UNMATCHED] == len(result.ops):
+        return "nothing was compared: the dumps have no operator in common; pair some with --rules"
+    if any(op.reason == "no reference" for op in result.ops):
+        way = "give an expected dump, or --reference TYPE=file.py:function"
+        return f"nothing was compared: no operator of {result.actual} has a reference; {way}"
+    return "nothing was compared: every operator is unchecked"
+
+
+def title(op: OpResult) -> str:
+    where = f"op {op.index}" if op.index is not None else f"expected op {op.expected_index}"
+    facts = [f"rank {op.rank}"] * (op.rank is not None) + [f"step {op.step}"] * bool(op.step)
+    facts += [str(op.task)] * bool(op.task)
+    return f"{where}  {op.name}  {op.type}" + f"  ({', '.join(facts)})" * bool(facts)
+
+
+def tensor_fields(tensor: TensorResult) -> Iterator[tuple[str, str]]:
+    found, diagnosis = tensor.comparison, tensor.diagnosis
+    yield tensor.label, f"{tensor.dtype} {list(tensor.shape)}   {found.reason}"
+    if diagnosis:
+        yield "where", diagnosis.where
+        if diagnosis.messages:
+            yield "messages", diagnosis.messages
+        yield "looks like", diagnosis.text or "none of the known mistakes fits"
+    if worst := found.worst:
+        got, due = text.apart(worst.actual, worst.expected)
+        times = f" ({number(worst.ratio, 3)} times the limit)" * (worst.ratio < 1e3)
+        yield "worst", f"{list(worst.index)}  got {got}, expected {due}{times}"
+    if (limits := found.smallest_tolerance) and found.tolerance:
+        up = 1.006  # so that three digits still pass
+        yield "passes at", f"--rtol {limits.rtol * up:.3g} --atol {limits.atol * up:.3g}"
+    yield from (("note", note) for note in found.notes)
+
+
+def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
+    """The evidence on one operator, as labels and texts."""
+    if op.reason:
+        yield "exception" if op.exception else "cause", op.reason
+    for tensor in op.results:
+        if not tensor.comparison.passed and tensor.comparison.basis is not Basis.NOTHING:
+            yield from tensor_fields(tensor)
+    if op.paired_by and op.verdict is not Verdict.FAILED:
+        partner = f"expected op {op.expected_index}, paired by {op.paired_by}"
+        own = "its reference, on its own inputs; it differs from " * (
+            op.against is Against.REFERENCE
+        )
+        yield "against", own + partner
+    if op.module:
+        yield "module", op.module
+    if op.call_site:
+        yield "source", str(op.call_site)
+    yield from (("note", note) for note in op.notes)
+
+
+def next_command(result: DiffResult, op: OpResult) -> str:
+    if op.verdict is Verdict.FAULT:
+        return command("convert", result.actual, "--op", op.index, "-o", "case.h5")
+    return command("show", result.actual, op.index)
+
+
+def _in_full(result: DiffResult, op: OpResult) -> Iterator[str]:
+    yield from text.paragraph(f"{op.verdict.upper()}  {title(op)}")
+    for label, value in op_fields(op):
+        yield from field(label, value)
+    yield from field("next", next_command(result, op), wrap=False)
+    yield ""
+
+
+def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
+    def about(op: OpResult) -> str:
+        wrong = next((r.comparison.reason for r in op.results if r.comparison.reason), "")
+        paired = f"paired by {op.paired_by}" * bool(op.paired_by)
+        return (op.diagnosis and op.diagnosis.text) or op.reason or wrong or paired
+
+    rows = [
+        (
+            op.verdict,
+            f"({op.expected_index})" if op.index is None else op.index,
+            op.name,
+            op.type,
+            about(op),
+        )
+        for op in ops[:most]
+    ]
+    yield from text.table(("verdict", "op", "name", "type", "detail"), rows, (9, 9, 26, 20))
+    if len(ops) > most:
+        yield f"and {len(ops) - most:,} more; --all lists every operator"
+    yield ""
+
+
+def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
+    faults = result.faults
+    if not faults:
+        yield from text.paragraph(f"{headline(result)}  {statement(result)}")
+        yield ""
+    inherited = [op for op in result.ops if op.verdict is Verdict.INHERITED]
+    sources = [op for op in inherited if op.origin is None]
+    shown = (faults + sources or inherited[:1])[:_IN_FULL]
+    for op in shown:
+        yield from _in_full(result, op)
+    unmatched = [op for op in result.ops if op.verdict is Verdict.UNMATCHED]
+    if everything:
+        yield from _in_brief(result.ops, len(result.ops))
+    else:
+        for group in ((faults + sources)[_IN_FULL:], unmatched):
+            yield from _in_brief(group, _LISTED) if group else ()
+    yield from _closing(result)
+
+
+def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
+    """What else a reader must know, as labels and texts."""
+    ways = Counter(op.paired_by for op in result.ops if op.paired_by)
+    if ways:
+        yield "paired", ", ".join(f"{count:,} by {how}" for how, count in ways.most_common())
+    unchecked: dict[str, Counter[str]] = {}
+    for op in result.ops:
+        if op.verdict is Verdict.UNCHECKED and op.computes:
+            unchecked.setdefault(op.reason, Counter())[op.type] += 1
+    for reason, types in sorted(unchecked.items(), key=lambda item: -item[1].total())[:5]:
+        names = ", ".join(name for name, _ in types.most_common(4)) + ", ..." * (len(types) > 4)
+        yield "unchecked", f"{types.total():,}: {reason} ({names})"
+    for label, items in (
+        ("problem", result.problems),
+        ("error", result.errors),
+        ("note", result.notes),
+    ):
+        yield from ((label, item) for item in items[:_LISTED])
+        if len(items) > _LISTED:
+            yield label, f"and {len(items) - _LISTED:,} more"
+
+
+def _closing(result: DiffResult) -> Iterator[str]:
+    yield safe(summary(result))
+    for label, value in remarks(result):
+        if value != statement(result):
+            yield from field(label, value)
+
+
+def diff_data(result: DiffResult) -> dict[str, Any]:
+    def tensor(found: TensorResult) -> dict[str, Any]:
+        about = {"label": found.label, "dtype": found.dtype, "shape": found.shape}
+        figures = {"comparison": found.comparison, "metrics": found.comparison.metrics}
+        return {**about, **figures, "diagnosis": found.diagnosis}
+
+    def operator(op: OpResult) -> dict[str, Any]:
+        more = {"against": op.against, "origin": op.origin, "call_site": op.call_site}
+        return {**op.row(), **more, "notes": op.notes, "results": [*map(tensor, op.results)]}
+
+    first = result.first_fault
+    return {
+        "passed": result.passed,
+        "first_fault": first and operator(first),
+        "counts": result.counts,
+        "ignored": result.ignored,
+        "problems": result.problems,
+        "errors": result.errors,
+        "notes": result.notes,
+        "ops": [*map(operator, result.ops)],
+    }

@@ -1,0 +1,147 @@
+"""`adump ls`: a dump's operators as terminal text and as rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from adump.analysis.nonfinite import Count, Origin, Sighting
+from adump.model.dump import Dump
+from adump.model.operator import Operator
+from adump.model.records import Status
+from adump.model.tensor import Tensor
+from adump.report import text
+from adump.report.text import command, field, plural
+
+COLUMNS = ("index", "type", "name", "status", "step", "rank", "inputs", "outputs", "exception")
+_MOST_NAMED = 3
+
+
+def _signatures(tensors: Sequence[Tensor]) -> str:
+    return " ".join(tensor.signature.replace(" ", "") for tensor in tensors)
+
+
+def op_row(op: Operator) -> dict[str, Any]:
+    trouble = str(op.exception or op.damage)
+    cells = op.index, op.type, op.name, str(op.status), op.step, op.rank
+    cells += _signatures(op.inputs), _signatures(op.outputs), trouble  # type: ignore[assignment]
+    return dict(zip(COLUMNS, cells, strict=True))
+
+
+def sighting_row(sighting: Sighting) -> dict[str, Any]:
+    counts = {
+        f"{side}_{kind}": sum(getattr(count, kind) for count in found)
+        for side, found in (("input", sighting.inputs), ("output", sighting.outputs))
+        for kind in ("nan", "inf")
+    }
+    return {**op_row(sighting.op), "nonfinite": str(sighting.origin), **counts}
+
+
+def _named(row: dict[str, Any]) -> str:
+    rank = "" if row["rank"] is None else f"  (rank {row['rank']})"
+    return f"op {row['index']}  {row['name']}  {row['type']}{rank}"
+
+
+def _state(dump: Dump) -> Iterator[str]:
+    if dump.incomplete:
+        yield from field("incomplete", dump.incomplete)
+    for problem in dump.problems[:10]:
+        yield from field("damaged", problem)
+    if len(dump.problems) > 10:
+        yield from field("damaged", f"and {len(dump.problems) - 10:,} more; see `adump verify`")
+
+
+def rank_rows(dump: Dump) -> list[dict[str, Any]]:
+    """Where each rank of a run stopped: in its innermost unfinished operator, or after its last."""
+    rows, offset = [], 0
+    for part in dump.parts() if dump.parts() != [dump] else ():
+        tail = part.ops[-1000:] if part.incomplete else part.ops[-1:]
+        last = next((op for op in reversed(tail) if op.status is Status.UNFINISHED), None)
+        last = last or next(reversed(tail), None)
+        rows.append(
+            {
+                "rank": part.metadata["rank"],
+                "operators": len(part.ops),
+                "last": last and {**op_row(last), "index": last.index + offset},
+                "incomplete": part.incomplete,
+            }
+        )
+        offset += len(part.ops)
+    return rows
+
+
+def _rank_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
+    def stopped(rank: dict[str, Any]) -> str:
+        if not (last := rank["last"]):
+            return "before any operator"
+        where = "inside" if last["status"] == Status.UNFINISHED else "after"
+        failed = " (failed)" * (last["status"] == Status.FAILED)
+        return f"{where} op {last['index']}  {last['name']}{failed}, step {last['step']}"
+
+    rows = [
+        (r["rank"], r["operators"], "no" if r["incomplete"] else "yes", stopped(r)) for r in ranks
+    ]
+    yield from text.table(("rank", "operators", "complete", "stopped"), rows, (8, 12, 8))
+    yield ""
+
+
+def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    statuses = Counter(row["status"] for row in rows)
+    shown = f"{len(rows):,} of " * (len(rows) != len(dump.ops))
+    bad = "".join(f", {count:,} {status}" for status, count in statuses.items() if status != "ok")
+    yield from text.paragraph(
+        f"{dump.path}: {shown}{plural(len(dump.ops), 'operator')}{bad}  ({dump.format})"
+    )
+    yield from _state(dump)
+    troubled = [row for row in rows if row["status"] != Status.OK]
+    for row in troubled[:_MOST_NAMED]:
+        why = row["exception"].strip().partition("\n")[0][:300]
+        yield from field(row["status"], _named(row) + f": {why}" * bool(why))
+    if troubled:
+        yield from field("next", command("show", dump.path, troubled[0]["index"]), wrap=False)
+    yield ""
+    if ranks := rank_rows(dump):
+        yield from _rank_lines(ranks)
+    if rows:
+        yield from _table(rows, "outputs", [row["outputs"] for row in rows])
+
+
+def _table(rows: Sequence[dict[str, Any]], last: str, cells: Sequence[str]) -> Iterator[str]:
+    optional = [name for name in ("rank", "step") if any(row[name] for row in rows)]
+    columns = {"index": 9, **dict.fromkeys(optional, 6), "status": 10, "type": 24, "name": 34}
+    header = ["op", *list(columns)[1:], last]
+    body = ([*(row[name] for name in columns), cell] for row, cell in zip(rows, cells, strict=True))
+    yield from text.table(header, body, list(columns.values()))
+
+
+def _counts(counts: Sequence[Count]) -> str:
+    def words(count: Count) -> str:
+        found = [f"{n:,} {kind}" for n, kind in ((count.nan, "NaN"), (count.inf, "inf")) if n]
+        return f"{count.label}: {' and '.join(found)}"
+
+    return "; ".join(map(words, counts))
+
+
+def nonfinite_lines(
+    dump: Dump, sightings: Sequence[Sighting], firsts: Sequence[Sighting], unseen: int
+) -> Iterator[str]:
+    """`firsts` has the first sighting, and the first with a NaN if that is another."""
+    if not sightings:
+        yield from text.paragraph(f"{dump.path}: no NaN or infinity found")
+    for first in firsts:
+        made = first.origin is Origin.MADE
+        kind = "NaN" if first.has_nan else "infinity"
+        yield from text.paragraph(f"FIRST {kind}  {_named(op_row(first.op))}")
+        how = "made it" if made else "received it: no recorded operator before it holds any"
+        yield from field("cause", f"this operator {how}")
+        yield from field("inputs", _counts(first.inputs) or "all finite")
+        yield from field("outputs", _counts(first.outputs) or "all finite")
+        if first.op.call_site:
+            yield from field("source", first.op.call_site)
+        yield from field("next", command("show", dump.path, first.op.index), wrap=False)
+    if unseen:
+        yield from field("note", f"{plural(unseen, 'tensor')} had no readable data to search")
+    yield from _state(dump)
+    if sightings:
+        yield ""
+        cells = [f"{s.origin}: {_counts(s.outputs or s.inputs)}" for s in sightings]
+        yield from _table([op_row(sighting.op) for sighting in sightings], "NaN or infinity", cells)

@@ -1,0 +1,343 @@
+"""`adump show`: one operator in full, as JSON data and as terminal text."""
+
+import datetime
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from adump.analysis.flow import flow_of
+from adump.model import dtypes
+from adump.model.dtypes import Array
+from adump.model.dump import Dump, Use
+from adump.model.errors import AdumpError, DamageError, invalid, suggestion
+from adump.model.operator import Operator
+from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, Statistics
+from adump.model.statistics import histogram
+from adump.model.tensor import Tensor
+from adump.report import text
+from adump.report.text import field, number, safe
+
+_BINS = 16
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_VALUES = 100_000
+_OP_FIELDS = [
+    "index",
+    "type",
+    "name",
+    "status",
+    "step",
+    "rank",
+    "parent",
+    "task",
+    "aging",
+    "module",
+    "precision",
+    "call_site",
+    "start_ns",
+    "end_ns",
+    "thread",
+    "attrs",
+    "additional_info",
+    "device_infos",
+    "context",
+    "notes",
+    "damage",
+]
+_TENSOR_FIELDS = [
+    "index",
+    "name",
+    "shape",
+    "digest",
+    "has_data",
+    "device",
+    "address_type",
+    "args_offset",
+    "axes",
+    "memory_strides",
+    "big_endian",
+    "layout",
+    "batch",
+    "attrs",
+    "poisoned",
+    "note",
+]
+
+Key = tuple[Any, ...]
+
+
+def find_tensor(op: Operator, word: str) -> Tensor:
+    """The tensor called `input0`, `output 1`, `workspace:0` or by its name."""
+    labels = {tensor.label.replace(" ", ""): tensor for tensor in op.tensors}
+    named = {tensor.name: tensor for tensor in reversed(op.tensors) if tensor.name}
+    found = named.get(word) or labels.get(re.sub(r"[\s:_.]", "", word.lower()))
+    if found is None:
+        have = ", ".join([*labels, *named][:20]) or "none"
+        near = suggestion(word, [*labels, *named])
+        raise AdumpError(f"op {op.index} has no tensor {word!r}; it has {have}.{near}")
+    return found
+
+
+def parse_slice(spec: str) -> Key:
+    """`0, :, 2:10:2` as an index."""
+
+    def item(part: str) -> Any:
+        if ":" in part:
+            return slice(*(int(end) if end.strip() else None for end in part.split(":")))
+        return ... if part.strip() == "..." else int(part)
+
+    try:
+        return tuple(item(part) for part in spec.strip("[]() ").split(",") if part.strip())
+    except (ValueError, TypeError):
+        raise invalid("--slice", spec, "indices and ranges, such as 0,:,0:8") from None
+
+
+def _corner(tensor: Tensor) -> Key:
+    rank = len(tensor.shape)
+    width = 4 if dtypes.is_complex(tensor.dtype_name) else 6
+    return (*[0] * (rank - 2), slice(0, 3), slice(0, width))[-rank:] if rank and tensor.size else ()
+
+
+def _spelled(key: Key) -> str:
+    def word(item: Any) -> str:
+        if not isinstance(item, slice):
+            return "..." if item is ... else str(item)
+        ends = (item.start, item.stop, item.step)[: 2 if item.step is None else 3]
+        return ":".join("" if end is None else str(end) for end in ends)
+
+    return f"[{', '.join(map(word, key))}]"
+
+
+def sliced(tensor: Tensor, key: Key, most: int) -> Array:
+    try:
+        if (size := np.broadcast_to(0, tensor.shape)[key].size) > most:
+            raise IndexError(f"it has {size:,} elements, and the limit is {most:,}")
+        return tensor[key]
+    except (IndexError, ValueError) as error:
+        raise AdumpError(
+            f"--slice {_spelled(key)} does not fit {tensor.label}, {tensor.signature}: {error}"
+        ) from error
+
+
+def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
+    data = {"label": tensor.label, "dtype": tensor.dtype_name}
+    data |= {name: getattr(tensor, name) for name in _TENSOR_FIELDS}
+    found: dict[str, Any] = {**data, "stored_shape": (tensor.stored or tensor).shape}
+    found |= {"statistics": None, "histogram": None, "slice": None, "values": None, "damage": ""}
+    try:
+        found["statistics"] = statistics = tensor.statistics()
+        if tensor.has_data:
+            if statistics and statistics.min is not None and statistics.max is not None:
+                found["histogram"] = histogram(
+                    tensor.blocks(), statistics.min, statistics.max, _BINS
+                )
+            key = _corner(tensor) if key is None else key
+            values = sliced(tensor, key, _MOST_VALUES)
+            wide = "c16" if dtypes.is_complex(tensor.dtype_name) else "f8"
+            with np.errstate(all="ignore"):
+                values = values.astype(wide) if dtypes.is_floating(tensor.dtype_name) else values
+            found["slice"], found["values"] = _spelled(key), values.tolist()
+    except DamageError as error:
+        found["damage"] = str(error)
+    found["after"] = tensor.after and _tensor_data(tensor.after, key)
+    return found
+
+
+def operator_data(
+    dump: Dump, op: Operator, only: Tensor | None = None, key: Key | None = None
+) -> dict[str, Any]:
+    """`key` slices the tensor `only`; without that, each tensor that it fits."""
+    flow = flow_of(dump, op)
+    misfits = []
+
+    def tensor_data(tensor: Tensor) -> dict[str, Any]:
+        try:
+            return _tensor_data(tensor, key)
+        except AdumpError as error:
+            misfits.append(error)
+            return _tensor_data(tensor, None)
+
+    def use(found: Use) -> dict[str, Any]:
+        label = f"{found.type.word} {found.slot}"
+        return {"index": found.op, "name": dump.ops[found.op].name, "tensor": label}
+
+    data = {name: getattr(op, name) for name in _OP_FIELDS}
+    data["exception"] = op.exception and _exception_data(op.exception)
+    data["inputs"] = [
+        {**tensor_data(tensor), "producer": producer and use(producer)}
+        for tensor, producer in zip(op.inputs, flow.producers, strict=True)
+        if only in (None, tensor)
+    ]
+    data["outputs"] = [
+        {**tensor_data(tensor), "consumers": [*map(use, consumers[:1000])]}
+        for tensor, consumers in zip(op.outputs, flow.consumers, strict=True)
+        if only in (None, tensor)
+    ]
+    data["workspaces"] = [tensor_data(t) for t in op.workspaces if only in (None, t)]
+    if misfits and len(misfits) >= sum(t.has_data for t in op.tensors if only in (None, t)):
+        raise misfits[0]
+    about = {"path": dump.path, "format": dump.format, "incomplete": dump.incomplete}
+    return {**data, "dump": {**about, "metadata": dump.metadata}}
+
+
+def _exception_data(exception: ExceptionInfo) -> dict[str, Any]:
+    names = (*exception.__slots__, "kind", "meaning")
+    return {name: getattr(exception, name) for name in names}
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={text.clip(_repr(value), 400)}" for name, value in values.items())
+
+
+def _repr(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to print a huge integer
+        return "(too long to show)"
+
+
+def _time(op: Operator) -> str:
+    if op.start_ns is None or not 0 <= op.start_ns < 2**63:
+        return ""
+    start = datetime.datetime.fromtimestamp(op.start_ns / 1e9, datetime.UTC)
+    took = "" if op.end_ns is None else f", took {(op.end_ns - op.start_ns) / 1e6:,.3f} ms"
+    return f"{start:%Y-%m-%d %H:%M:%S.%f} UTC{took}" + f", thread {op.thread}" * bool(op.thread)
+
+
+def metadata_fields(op: Operator) -> Iterator[tuple[str, str]]:
+    site = op.call_site
+    entries = {
+        "damaged": op.damage,
+        "task": op.task and f"{op.task}{'' if op.aging else ', resident'}",
+        "step": str(op.step) + ("" if op.rank is None else f", rank {op.rank}"),
+        "inside": op.parent is not None and f"op {op.parent}",
+        "module": op.module,
+        "source": site,
+        "code": site and site.code,
+        "time": _time(op),
+        "arguments": _pairs(op.attrs),
+        "precision": op.precision,
+        "info": _pairs(op.additional_info),
+        "context": _pairs(op.context),
+    }
+    yield from ((label, str(value)) for label, value in entries.items() if value)
+    yield from (("note", note) for note in op.notes)
+
+
+def _exception_lines(exception: ExceptionInfo) -> Iterator[str]:
+    first, *rest = str(exception).splitlines() or [""]
+    yield from field("exception", first)
+    for line in rest[:200]:
+        yield from field("", line)
+    if exception.task_id != NO_ID and (exception.return_code or not exception.type):
+        thread = f", thread {exception.thread_id}" * (exception.thread_id != NO_ID)
+        yield from field("reported", f"{exception.kind} on {exception.task}{thread}")
+    for line in exception.traceback.splitlines()[-60:]:
+        yield f"    {safe(line)}"
+
+
+def _device_lines(infos: tuple[DeviceInfo, ...]) -> Iterator[str]:
+    def words(info: DeviceInfo) -> list[str]:
+        data = info.data or b""
+        return [
+            f"{int.from_bytes(data[at : at + 8], 'little'):016x}" for at in range(0, len(data), 8)
+        ]
+
+    by_name = {info.name: info for info in infos}
+    for info in infos:
+        yield from field("device", f"{info.name}: address {info.address:#x}, {info.length:,} bytes")
+        if shown := words(info):
+            yield from field("", " ".join(shown[:20]) + " ..." * (len(shown) > 20))
+        earlier = by_name.get(info.name.replace("after", "before")) or by_name.get(info.name[:-6])
+        if shown and earlier and earlier is not info and earlier.data:
+            pairs = enumerate(zip(words(earlier), shown, strict=False))
+            changes = [f"slot {at}: {old} became {new}" for at, (old, new) in pairs if old != new]
+            for change in changes[:10] or ["nothing"]:
+                yield from field("changed", change)
+
+
+def _statistics(statistics: Statistics) -> str:
+    names = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf", "zeros": "zero"}
+    figures = [
+        f"{name} {number(value)}"
+        for name in ("min", "max", "mean", "norm")
+        if (value := getattr(statistics, name)) is not None
+    ]
+    counts = [f"{n:,} {word}" for name, word in names.items() if (n := getattr(statistics, name))]
+    return ", ".join(figures + counts) or "empty"
+
+
+def _value_lines(values: Any) -> Iterator[str]:
+    array = np.array(values, object)
+    for row in array.reshape(-1, array.shape[-1] if array.ndim else 1) if array.size else ():
+        yield from field("", "  ".join(f"{number(value):>9}" for value in row))
+
+
+def _tensor_lines(data: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
+    name = f"  {data['name']}" * bool(data["name"])
+    yield ""
+    yield from text.paragraph(
+        f"{data['label']}{suffix}{name}  {data['dtype']} {list(data['shape'])}"
+    )
+    layout, batch, producer = data["layout"], data["batch"], data.get("producer")
+    consumers = [
+        f"op {use['index']} {use['name']} ({use['tensor']})" for use in data.get("consumers", ())
+    ]
+    stored = [
+        layout and f"{layout.format} {list(data['stored_shape'])}",
+        data["device"] and f"on {data['device']}",
+        data["memory_strides"] and f"strides {list(data['memory_strides'])} bytes",
+        data["big_endian"] and "big-endian",
+        data["poisoned"] and "poisoned first",
+        f"{data['address_type'].name} address in slot {data['args_offset']}",
+    ]
+    source = "producer" in data and data["digest"] and "source data: no recorded operator made it"
+    entries = {
+        "damaged": data["damage"],
+        "axes": ", ".join(data["axes"]),
+        "from": f"op {producer['index']} {producer['name']} ({producer['tensor']})"
+        if producer
+        else source,
+        "read by": ", ".join(consumers[:8])
+        + f" and {len(consumers) - 8} more" * (len(consumers) > 8),
+        "memory": ", ".join(filter(None, stored)),
+        "digest": data["digest"],
+        "messages": batch
+        and f"{text.clip(str(list(batch.messages)), 400)} along axis {batch.axis}",
+        "attributes": _pairs(data["attrs"]),
+        "note": data["note"] or (not data["has_data"] and "its data is not in the dump"),
+        "modulus" if "complex" in data["dtype"] else "statistics": (
+            data["statistics"] and _statistics(data["statistics"])
+        ),
+    }
+    for label, value in entries.items():
+        yield from field(label, value) if value else ()
+    if counts := data["histogram"]:
+        bars = "".join(_BARS[(8 * n - 1) // max(counts)] if n else "_" for n in counts)
+        low, high = number(data["statistics"].min), number(data["statistics"].max)
+        yield from field("histogram", f"{low} {bars} {high}")
+    if data["slice"]:
+        yield from field("values", data["slice"])
+        yield from _value_lines(data["values"])
+    if data["after"]:
+        yield from _tensor_lines(data["after"], " after the kernel changed it")
+
+
+def operator_lines(dump: Dump, op: Operator, data: Mapping[str, Any]) -> Iterator[str]:
+    yield from text.paragraph(f"op {op.index}  {op.name}  {op.type}  {op.status}")
+    if op.exception:
+        yield from _exception_lines(op.exception)
+    for label, value in metadata_fields(op):
+        yield from field(label, value)
+    yield from _device_lines(op.device_infos)
+    for tensor in (*data["inputs"], *data["outputs"], *data["workspaces"]):
+        yield from _tensor_lines(tensor)
+    yield ""
+    yield from text.paragraph(f"dump  {dump.path}  ({dump.format})")
+    if dump.incomplete:
+        yield from field("incomplete", dump.incomplete)
+    groups = {name: value for name, value in dump.metadata.items() if isinstance(value, dict)}
+    rest = {k: v for k, v in dump.metadata.items() if k not in groups and v is not None}
+    for label, values in {"about": rest, **groups}.items():
+        yield from field(label, _pairs(values)) if values else ()

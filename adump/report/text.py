@@ -1,0 +1,82 @@
+"""Words and numbers for a terminal. Text from a dump passes through `safe` on its way there."""
+
+import shlex
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+WIDTH = 100
+_LABEL = 11
+
+
+def safe(text: object) -> str:
+    """`text` on one line, with escapes for whatever a terminal would act on or cannot show."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clip(text: str, width: int) -> str:
+    """Names differ most at their ends, so the middle goes."""
+    if len(text) <= width:
+        return text
+    head = (width - 2) // 3
+    return f"{text[:head]}..{text[head + 2 - width :]}"
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if isinstance(value, complex):
+        return f"{value.real:.{digits}g}{value.imag:+.{digits}g}j"
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return "-" if value is None else str(value)
+
+
+def apart(actual: Any, expected: Any) -> tuple[str, str]:
+    """Two numbers, with as many digits as it takes to show how they differ."""
+    for digits in range(3, 17):
+        if number(actual, digits - 1) != number(expected, digits - 1):
+            break
+    return number(actual, digits), number(expected, digits)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def command(*words: object) -> str:
+    """An adump command, ready to paste."""
+    return shlex.join(["adump", *map(str, words)])
+
+
+def field(label: str, text: object, wrap: bool = True) -> Iterator[str]:
+    """An indented `label  text` entry."""
+    head = f"  {safe(label):<{_LABEL - 1}} "
+    if not wrap:
+        yield head + safe(text)
+        return
+    indent = " " * (_LABEL + 2)
+    yield from textwrap.wrap(
+        safe(text), WIDTH, initial_indent=head, subsequent_indent=indent, break_on_hyphens=False
+    ) or [head.rstrip()]
+
+
+def paragraph(text: object) -> list[str]:
+    return textwrap.wrap(
+        safe(text), WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], most: Sequence[int]
+) -> Iterator[str]:
+    """Aligned columns of at most `most` characters each; the last takes what is left."""
+    cells = [list(header), *([safe(cell) for cell in row] for row in rows)]
+    widths = [min(max(len(row[at]) for row in cells), limit) for at, limit in enumerate(most)]
+    rest = max(WIDTH - sum(widths) - 2 * len(widths), 12)
+    for row in cells:
+        line = "  ".join(
+            clip(cell, width).ljust(width) for cell, width in zip(row, widths, strict=False)
+        )
+        yield f"{line}  {clip(row[-1], rest)}".rstrip()
