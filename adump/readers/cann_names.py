@@ -98,7 +98,7 @@ def read_mapping(folder: Path) -> dict[str, str]:
         if file.size > MAX_RECORD_BYTES:
             raise AdumpError(f"{path} is past adump's limit of {MAX_RECORD_BYTES >> 20} MiB")
         text = file.read(0, file.size).decode("utf-8-sig", "replace")
-    first = re.search(r'(?:^|[\r\n]) *"?[0-9]+"? *([,;\t|])', text)
+    first = re.search(r'(?:^|[\r\n]) *"?[0-9]+(?:\.csv)?"? *([,;\t|])', text)
     separator = first[1] if first else ","
     with parsing(path, "a CSV file"):
         rows = list(csv.reader(text.splitlines(), delimiter=separator, skipinitialspace=True))

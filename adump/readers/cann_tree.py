@@ -75,7 +75,8 @@ class _Tree:
     def add(self, path: Path, kind: Kind) -> None:
         original, folder = path.name.removesuffix(".csv"), path.parent
         if cann_names.is_number(original):
-            original = self._mapping(folder).get(original, original).removesuffix(".csv")
+            mapping = self._mapping(folder)
+            original = mapping.get(path.name, mapping.get(original, original)).removesuffix(".csv")
         known, place = cann_names.parse_name(original), self._place_of(folder)
         name = known or FileName("Unknown")
         if kind is Kind.STATISTICS:

@@ -1,0 +1,96 @@
+"""Reading CANN's files: listing a large tree, diffing a large file, and converting layouts."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+import adump
+from benchmarks.harness import ADUMP, figure, measure, race, scratch
+from tests.support import cann
+
+FILES = 10_000
+LAYOUTS = [
+    ("NC1HWC0", "NCHW", (32, 256, 56, 56), 1),
+    ("NC1HWC0", "NHWC", (32, 56, 56, 256), 1),
+    ("NDC1HWC0", "NCDHW", (4, 128, 16, 56, 56), 1),
+    ("FRACTAL_NZ", "", (4096, 8192), 1),
+    ("FRACTAL_Z", "NCHW", (2048, 2048, 3, 3), 1),
+    ("FRACTAL_Z", "HWCN", (3, 3, 2048, 2048), 1),
+    ("FRACTAL_Z", "NCHW", (4096, 512, 3, 3), 8),
+    ("FRACTAL_Z_3D", "NCDHW", (1024, 1024, 3, 3, 3), 1),
+    ("C1HWNCoC0", "HWCN", (7, 7, 4096, 8), 1),
+]
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def write_sparse(path, entry):
+    """A file with one output of zeros, which takes no room on the disk."""
+    cann.write(path, [], [entry])
+    os.truncate(path, path.stat().st_size + entry["size"])
+    return path
+
+
+def listing(folder):
+    entry = cann.tensor(b"", dtype=2, format=cann.ND, shape=(512, 1024), size=1 << 20)
+    step = folder / "20261201093000/0/net/1/0"
+    for task in range(FILES):
+        path = write_sparse(step / cann.file_name(f"op{task}", task), entry)
+    adump.open(path)  # so that imports are not counted as reads
+    before, start = bytes_read(), time.perf_counter()
+    count = sum(len(op.tensors) for op in adump.open(folder).ops)
+    figure(f"list {count:,} CANN files of 1 MiB", time.perf_counter() - start, "s")
+    header = path.stat().st_size - entry["size"]
+    figure(f"  bytes read a file (its header has {header})", (bytes_read() - before) / FILES, "B")
+
+
+def large_diff(folder):
+    side = 1 << 15
+    plain = cann.tensor(b"", dtype=1, format=cann.ND, shape=(side, side), size=4 << 30)
+    blocked = {"format": cann.FRACTAL_NZ, "shape": (side // 16,) * 2 + (16, 16)}
+    actual = write_sparse(
+        folder / "a" / cann.file_name(), plain | blocked | {"original": (side, side)}
+    )
+    expected = write_sparse(folder / "b" / cann.file_name(), plain)
+    with expected.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(np.float32(1).tobytes())
+    seconds, megabytes = measure([*ADUMP, "diff", actual, expected], codes=(1,))
+    figure(
+        "diff 4 GiB in FRACTAL_NZ against 4 GiB in ND: peak memory", megabytes, "MB", at_most=400
+    )
+    figure("  time", seconds, "s")
+
+
+def conversion(folder, layout, axes, shape, groups):
+    if layout == "FRACTAL_NZ":
+        stored = (shape[1] // 16, shape[0] // 16, 16, 16)
+    else:
+        size = dict(zip(axes, shape, strict=True))
+        stored, _ = cann.stored_shape_and_position(layout, size, 16, groups)
+    about = {"format": cann.FORMATS[layout], "original": shape, "groups": groups}
+    entry = cann.tensor(np.ones(stored, np.float16), **about)
+    path = cann.write(folder / cann.file_name(), [entry])
+    (tensor,) = adump.open(path, axes=axes or None).ops[0].inputs
+    assert tensor.shape == shape
+    times = race({"logical": tensor.numpy, "copy": lambda: np.fromfile(path, np.uint8)}, rounds=7)
+    name = " ".join(filter(None, ("grouped" * (groups > 1), layout, axes and f"to {axes}")))
+    name = f"{name}, {math.prod(stored) >> 19} MiB of float16 / np.fromfile"
+    figure(name, times["logical"] / times["copy"], "x", at_most=3)
+
+
+def main():
+    with scratch() as folder:
+        for case in LAYOUTS:
+            conversion(folder, *case)
+        listing(folder / "tree")
+        large_diff(folder)
+
+
+if __name__ == "__main__":
+    main()
