@@ -1,0 +1,322 @@
+"""Replaying a dump: choosing what runs how, and passing new results on."""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from adump.builders.launch import exception_info
+from adump.kernels import interp_rules
+from adump.kernels.expected import Reference, Unchecked
+from adump.kernels.loading import load_function
+from adump.kernels.registry import References
+from adump.model.dtypes import Array
+from adump.model.dump import Dump, Operators
+from adump.model.errors import AdumpError, DamageError, invalid, suggestion
+from adump.model.operator import Operator
+from adump.model.records import Status
+from adump.model.selection import Numbers, Patterns
+from adump.model.tensor import Tensor
+from adump.readers import open_dump
+from adump.runtime import config, nodes, rerun
+from adump.runtime.dataflow import DataFlow, Written, carried, context, results_of, run_of
+from adump.runtime.timeouts import Watchdog
+from adump.storage.copy import write_copy
+from adump.storage.outputs import check_output
+
+NO_KERNEL = "no kernel"
+
+Kernel = Callable[..., Any]
+Keys = int | str | Iterable[int | str]
+
+
+class Outcome(StrEnum):
+    SAME = "same"
+    CHANGED = "changed"
+    FAILED = "failed"
+    NOT_REPLAYED = "not replayed"
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    """What became of the operator that had `index` in the original dump."""
+
+    index: int
+    type: str
+    name: str
+    outcome: Outcome
+    detail: str  # what it ran with, or why it did not run
+    stale: bool = False  # it kept its recorded outputs, although its inputs changed
+    notes: tuple[str, ...] = ()
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Way:
+    words: str
+    kernel: Kernel | None = None
+    reference: Reference | None = None
+    own: bool = False
+
+
+def replay(
+    dump: str | os.PathLike[str] | Dump,
+    output: str | os.PathLike[str],
+    *,
+    ops: Keys = (),
+    kernels: Mapping[str, Kernel | str] | None = None,
+    use_reference: Keys = (),
+    references: Mapping[str, Kernel | str] | None = None,
+    timeout: int | None = None,
+    overwrite: bool = False,
+) -> list[Replayed]:
+    """Run a dump's operators again, all or only `ops`, into a new dump.
+
+    `kernels` and `references` go by operator type. `ops` and `use_reference` take indices, ranges,
+    names, types or shell patterns of either. `timeout` replaces the recorded sync timeouts.
+    """
+    timeout = None if timeout is None else config.timeout("timeout", timeout)
+    with contextlib.nullcontext(dump) if isinstance(dump, Dump) else open_dump(dump) as source:
+        check_output(Path(output), overwrite, [part.path for part in source.parts()])
+        exact = _references(source, use_reference, References(references))
+        named = [index for key in _keys(ops) for index in _matching(source, key)]
+        indices = sorted({*named, *exact}) if named else None
+        replayer = _Replayer(source, indices, _kernels(source, kernels or {}), exact, timeout)
+        view = Dump(
+            source.path,
+            source.format,
+            Operators(len(source.ops), replayer.replay),
+            {**source.metadata, "replay_of": source.path.name},
+            source.problems,
+            source.incomplete,
+            source.stopped,
+        )
+        write_copy(view, Path(output), indices, overwrite=overwrite)
+    return replayer.report
+
+
+def _keys(keys: Keys) -> list[int | str]:
+    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+
+
+def _matching(dump: Dump, key: int | str) -> list[int]:
+    if isinstance(key, str) and not key.removeprefix("-").isdigit():
+        pattern = Patterns("an operator", key)
+        if found := dump.named(key) or [
+            op.index for op in dump.ops if op.name in pattern or op.type in pattern
+        ]:
+            return found
+        if not key.strip("0123456789-|, "):
+            spans = Numbers("the operators", key).ranges
+            return [n for span in spans for n in range(span.start, dump.op(span[-1]).index + 1)]
+    return [dump.op(key).index]
+
+
+def _references(dump: Dump, keys: Keys, references: References) -> dict[int, Reference]:
+    chosen = {}
+    for key in _keys(keys):
+        found, why = {}, ""
+        for index in _matching(dump, key):
+            op = dump.ops[index]
+            try:
+                if reference := references.find(op):
+                    found[index] = reference
+                why = f"give one with --reference {op.type}=module:function"
+            except Unchecked as error:
+                why = str(error)
+        if not found:
+            raise AdumpError(f"operator {key!r} of {dump.path} has no reference: {why}")
+        chosen.update(found)
+    return chosen
+
+
+def _kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, _Way]:
+    types = {op.type for op in dump.ops} if given else set()
+    ways = {}
+    for op_type, kernel in given.items():
+        aliases = interp_rules.OP_TYPES if op_type in interp_rules.OP_TYPES else (op_type,)
+        if types.isdisjoint(aliases):
+            near = suggestion(str(op_type), types) or " `adump ls` lists the types."
+            raise AdumpError(f"{dump.path} has no operator of type {op_type!r}.{near}")
+        function = load_function(kernel) if isinstance(kernel, str) else kernel
+        if not callable(function):
+            raise invalid(f"the kernel for {op_type}", kernel, 'a function or "module:function"')
+        words = kernel if isinstance(kernel, str) else getattr(kernel, "__name__", "a kernel")
+        ways.update(dict.fromkeys(aliases, _Way(words, function)))
+    return ways
+
+
+class _Replayer:
+    """`replay` must be called for the chosen operators in order."""
+
+    def __init__(
+        self,
+        dump: Dump,
+        indices: Iterable[int] | None,
+        kernels: Mapping[str, _Way],
+        exact: Mapping[int, Reference],
+        timeout: int | None,
+    ) -> None:
+        self.report: list[Replayed] = []
+        self._dump = dump
+        self._timeout = timeout
+        self._ways: dict[int, _Way] = {}
+        self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in
+        self._flow = DataFlow(self._ways)
+        self._new: dict[
+            Written, tuple[Tensor, Array]
+        ] = {}  # the recorded result, and its successor
+        self._outcomes: dict[int, Outcome] = {}
+        self._unsettled: dict[
+            int, str
+        ] = {}  # operators whose results nothing may build on, and why
+        self._turned: dict[Any, int] = {}  # switches that now take another branch
+        chosen = range(len(dump.ops)) if indices is None else set(indices)
+        for op in dump.ops:
+            if op.parent is not None and (op.parent in self._ways or op.parent in self._inside):
+                self._inside[op.index] = self._inside.get(op.parent, op.parent)
+                continue
+            if op.index in exact:
+                self._ways[op.index] = _Way("the reference", reference=exact[op.index])
+            elif op.index in chosen and op.type in kernels:
+                self._ways[op.index] = kernels[op.type]
+            elif op.index in chosen and (kernel := rerun.own_kernel(op)):
+                self._ways[op.index] = _Way("adump's kernel", kernel, own=True)
+            self._flow.add(op, read=op.index in chosen)
+        self._expiring: dict[int, list[Written]] = defaultdict(list)
+        for written, reader in self._flow.last_reader.items():
+            self._expiring[reader].append(written)
+
+    def replay(self, index: int) -> Operator:
+        op = self._dump.ops[index]
+        if index in self._inside:
+            return self._nested(op, self._inside[index])
+        try:
+            fed, notes = self._fed(op)
+            return self._attempt(op, fed, notes)
+        except (Unchecked, DamageError) as why:
+            return self._kept(op, str(why))
+        finally:
+            for written in self._expiring.pop(index, ()):
+                self._new.pop(written, None)
+
+    def _nested(self, op: Operator, outer: int) -> Operator:
+        if self._outcomes[outer] in (Outcome.SAME, Outcome.NOT_REPLAYED):
+            return self._kept(op, f"it ran inside op {outer}")
+        why = f"op {outer}, which it ran inside, has other results now"
+        bare = {
+            side: tuple(rerun.emptied(tensor, why) for tensor in getattr(op, side))
+            for side in ("inputs", "outputs", "workspaces")
+        }
+        return self._kept(replace(op, **bare, status=Status.OK, exception=None), why)  # type: ignore[arg-type]
+
+    def _fed(self, op: Operator) -> tuple[Operator, list[str]]:
+        """`op` with new results in the place of its recorded inputs."""
+        for name in context(op, "after", list, []):
+            if (
+                isinstance(name, str)
+                and (switch := self._turned.get((run_of(op), name))) is not None
+            ):
+                self._unsettled[op.index] = f"op {switch} now takes another branch"
+        links = self._flow.links.get(op.index, {})
+        for link in links.values():
+            if link.source.op in self._unsettled:
+                self._unsettled[op.index] = self._unsettled[link.source.op]
+        if op.index in self._unsettled:
+            raise Unchecked(self._unsettled[op.index])
+        inputs, notes = list(op.inputs), []
+        for slot, link in links.items():
+            if link.source in self._new:
+                made, new = self._new[link.source]
+                if (array := carried(new, made, inputs[slot])) is None:
+                    raise Unchecked(f"op {link.source.op}'s new result does not fit input {slot}")
+                inputs[slot] = rerun.holding(inputs[slot], array)
+                if link.doubt:
+                    notes.append(
+                        f"input {slot} was taken from op {link.source.op}, but {link.doubt}"
+                    )
+        return replace(op, inputs=tuple(inputs)), notes
+
+    def _attempt(self, op: Operator, fed: Operator, notes: list[str]) -> Operator:
+        if not (way := self._ways.get(op.index)):
+            raise Unchecked(NO_KERNEL)
+        if op.damage:
+            raise Unchecked(op.damage)
+        for tensor in fed.inputs:
+            if not tensor.has_data:
+                raise Unchecked(f"the dump has no data for {tensor.label}")
+        start = time.time_ns()
+        try:
+            if way.reference:
+                new = rerun.with_reference(fed, way.reference)
+            else:
+                assert way.kernel
+                new = rerun.with_kernel(fed, way.kernel, self._watchdog(op))
+            new = replace(new, status=Status.OK, exception=None)
+        except (Unchecked, DamageError):
+            raise
+        except (Exception, SystemExit) as error:
+            if way.own:  # the recorded kernel may well take what adump's does not
+                raise Unchecked(f"adump's kernel refuses it: {error}") from error
+            new = self._failed(fed, error)
+        entry = Replayed(op.index, op.type, op.name, self._pass_on(op, new), way.words)
+        self._note(op, replace(entry, notes=tuple(notes), error=str(new.exception or "")))
+        notes = [f"replayed with {way.words}", *notes]
+        return replace(
+            new, start_ns=start, end_ns=time.time_ns(), device_infos=(), notes=tuple(notes)
+        )
+
+    def _failed(self, op: Operator, error: BaseException) -> Operator:
+        self._unsettled[op.index] = f"op {op.index} failed before it"
+        return replace(
+            op,
+            status=Status.FAILED,
+            exception=exception_info(error, op.task),
+            inputs=tuple(replace(tensor, after=None) for tensor in op.inputs),
+            outputs=tuple(rerun.emptied(tensor, "the kernel failed") for tensor in op.outputs),
+            workspaces=(),
+        )
+
+    def _pass_on(self, op: Operator, new: Operator) -> Outcome:
+        """Keep the results that changed for their readers."""
+        if new.status is Status.FAILED:
+            return Outcome.FAILED
+        before, now = dict(results_of(op)), dict(results_of(new))
+        changed = op.status is not Status.OK or before.keys() != now.keys()
+        for written, made in before.items():
+            result = now.get(written) or new.inputs[written.slot]  # which it no longer writes to
+            if not rerun.same_values(result, made):
+                changed = True
+                if written in self._flow.last_reader:
+                    self._new[written] = made, result.numpy()
+        if changed and op.type == nodes.SWITCH and run_of(op):
+            self._turned[run_of(op), op.name] = op.index
+        return Outcome.CHANGED if changed else Outcome.SAME
+
+    def _kept(self, op: Operator, why: str) -> Operator:
+        """The operator as recorded. With new inputs beside old outputs, a diff would blame it."""
+        links = self._flow.links.get(op.index, {}).values()
+        stale = op.index in self._unsettled or any(link.source in self._new for link in links)
+        self._note(op, Replayed(op.index, op.type, op.name, Outcome.NOT_REPLAYED, why, stale))
+        note = f"not replayed: {why}" + "; it keeps inputs that the replay has changed" * stale
+        return replace(op, notes=(*op.notes, note))
+
+    def _note(self, op: Operator, entry: Replayed) -> None:
+        self._outcomes[op.index] = entry.outcome
+        self.report.append(entry)
+
+    def _watchdog(self, op: Operator) -> Watchdog:
+        if self._timeout is not None:
+            return Watchdog(config.FOR_EVER, self._timeout)
+        recorded = context(op, "exec_config", dict, {})
+        limits = (recorded.get(f"{kind}_sync_timeout") for kind in ("stream", "event"))
+        stream, event = (
+            limit if type(limit) is int and 0 < limit <= config.INT32_MAX else config.FOR_EVER
+            for limit in limits
+        )
+        return Watchdog(stream, event)

@@ -1,0 +1,225 @@
+"""Running one recorded operator again, with a kernel or with its reference."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from adump.kernels import interp_rules
+from adump.kernels.binding import call_with, result_arrays
+from adump.kernels.expected import Reference, Unchecked
+from adump.kernels.interp import interp_with_coeff
+from adump.model import adapters, dtypes, poison
+from adump.model.codes import OUTPUT_MISMATCH
+from adump.model.dtypes import Array
+from adump.model.errors import AdumpError
+from adump.model.operator import Operator
+from adump.model.records import Status, TensorType
+from adump.model.tensor import Tensor
+from adump.model.values import TensorRef, leaves
+from adump.runtime import nodes
+from adump.runtime.dataflow import context, run_of
+from adump.runtime.timeouts import Watchdog
+
+_CONTROL: dict[str, Callable[..., Any]] = {nodes.SWITCH: nodes.switch, nodes.MERGE: nodes.merge}
+
+
+def own_kernel(op: Operator) -> Callable[..., Any] | None:
+    """adump's kernel for this operator. Nothing that a dump says can select any other code."""
+    if op.type in interp_rules.OP_TYPES:
+        return _interpolate
+    return _CONTROL.get(op.type) if run_of(op) else None
+
+
+def _interpolate(x: Any, coefficient: Any) -> Any:
+    return interp_with_coeff(adapters.to_numpy(x), adapters.to_numpy(coefficient))
+
+
+def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) -> Operator:
+    """`op` with what `kernel` makes of its inputs."""
+    arrays = [tensor.numpy().copy("K") for tensor in op.inputs]
+    scalars = context(op, "scalars", list, [])
+    inputs = [
+        array.item() if slot in scalars and not array.ndim else _native(tensor, array)
+        for slot, (tensor, array) in enumerate(zip(op.inputs, arrays, strict=True))
+    ]
+    places = _buffer_parameters(op, kernel)
+    buffers = {name: _blank(tensor) for name, tensor in places.items()}
+    extras = _extras(op) | {name: _native(places[name], blank) for name, blank in buffers.items()}
+    returned = watchdog.run(lambda: call_with(kernel, op, inputs, extras), 0)
+    filled = {t.index: buffers[name] for name, t in places.items() if t.type is TensorType.OUTPUT}
+    results = [
+        array
+        for array in result_arrays(returned)
+        if not any(np.may_share_memory(array, buffer) for buffer in filled.values())
+    ]
+    if filled and len(filled) == len(op.outputs):  # beside them, a number is only a status
+        results = [array for array in results if array.ndim]
+    poisoned = {slot for slot in filled if op.outputs[slot].poisoned}
+    for slot, buffer in sorted(filled.items()):
+        results.insert(slot, buffer)
+    in_place = not op.outputs and op.changed_inputs
+    if in_place and len(results) == len(op.changed_inputs):  # it returns what the original wrote
+        for tensor, result in zip(op.changed_inputs, results, strict=True):
+            arrays[tensor.index] = result
+        results = []
+    if len(results) != len(op.outputs) and (op.outputs or op.status is Status.OK):
+        raise AdumpError(
+            f"the kernel gave {len(results)} outputs, but {len(op.outputs)} were recorded",
+            OUTPUT_MISMATCH,
+        )
+    outputs = [_output(op, slot, array) for slot, array in enumerate(results)]
+    outputs = [replace(t, poisoned=t.index in poisoned) for t in outputs]
+    used = {t.index: buffers[name] for name, t in places.items() if t.type is TensorType.WORKSPACE}
+    return replace(
+        op,
+        inputs=tuple(map(_with_after, op.inputs, arrays)),
+        outputs=tuple(outputs),
+        workspaces=tuple(
+            holding(t, used[t.index])
+            if t.index in used
+            else emptied(t, "the replay did not use it")
+            for t in op.workspaces
+        ),
+    )
+
+
+def with_reference(op: Operator, reference: Reference) -> Operator:
+    """`op` with its reference's values, rounded to the recorded dtypes."""
+    expected, results = list(reference.expect(op)), list(op.results)
+    if results and len(expected) != len(results):
+        raise Unchecked(f"the reference gives {len(expected)} results, and not {len(results)}")
+    floating = [t.dtype for t in op.inputs if dtypes.is_floating(t.dtype_name)]
+    for position, entry in enumerate(expected):
+        if entry is None:
+            if position >= len(results) or not results[position].has_data:
+                raise Unchecked(f"the reference has no values for result {position}")
+            continue
+        values = entry.values.numpy()
+        if op.results:
+            old = results[position]
+            results[position] = holding(old, _rounded(values, [old.dtype]))
+        else:  # it failed before it had any output
+            results.append(_output(op, position, _rounded(values, floating)))
+    if op.outputs or not op.results:
+        return replace(op, outputs=tuple(results))
+    after = {tensor.index: tensor for tensor in results}
+    return replace(op, inputs=tuple(replace(t, after=after.get(t.index)) for t in op.inputs))
+
+
+def holding(tensor: Tensor, array: Array) -> Tensor:
+    """`tensor`'s description around other values."""
+    kept = {"axes": tensor.axes, "batch": tensor.batch} if array.shape == tensor.shape else {}
+    return replace(
+        Tensor.of(array, **kept),
+        type=tensor.type,
+        index=tensor.index,
+        name=tensor.name,
+        device=tensor.device,
+        address_type=tensor.address_type,
+        args_offset=tensor.args_offset,
+        attrs=tensor.attrs,
+        after=tensor.after,
+    )
+
+
+def emptied(tensor: Tensor, why: str) -> Tensor:
+    """`tensor`'s description alone."""
+    blank: dict[str, Any] = dict.fromkeys(("source", "stored", "after", "layout", "strides"))
+    return replace(tensor, **blank, digest="", recorded_statistics=None, poisoned=False, note=why)
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors are known to be equal bit for bit, however each lies in memory."""
+    if (one.dtype_name, one.shape) != (other.dtype_name, other.shape):
+        return False
+    if one.has_data and other.has_data:
+        return one.numpy().tobytes() == other.numpy().astype(one.dtype, copy=False).tobytes()
+    digest = one.content_digest()
+    return bool(digest) and one.order == other.order and digest == other.content_digest()
+
+
+def _rounded(values: Array, candidates: Sequence[dtypes.DType]) -> Array:
+    """`values` in the first of these dtypes that is of their kind."""
+
+    def kind(dtype: dtypes.DType) -> tuple[bool, bool]:
+        return dtypes.is_floating(name := dtypes.name_of(dtype)), dtypes.is_complex(name)
+
+    dtype = next((dtype for dtype in candidates if kind(dtype) == kind(values.dtype)), values.dtype)
+    with np.errstate(all="ignore"):
+        return values.astype(dtype)
+
+
+def _output(op: Operator, slot: int, array: Array) -> Tensor:
+    return (
+        holding(op.outputs[slot], array) if slot < len(op.outputs) else Tensor.of(array, index=slot)
+    )
+
+
+def _with_after(tensor: Tensor, array: Array) -> Tensor:
+    after = replace(holding(tensor, array), after=None)
+    return replace(tensor, after=None if same_values(tensor, after) else after)
+
+
+def _native(tensor: Tensor, array: Array) -> Any:
+    """`array` as PyTorch's, if it was recorded from there and the kernel has imported torch."""
+    torch = sys.modules.get("torch")
+    dtype = getattr(torch, dtypes.name_of(array.dtype), None) if tensor.device else None
+    if torch is None or dtype is None:
+        return array
+    bits = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
+    return torch.from_numpy(bits).view(dtype)
+
+
+def _blank(tensor: Tensor) -> Array:
+    array = np.zeros(tensor.shape, tensor.dtype)
+    if tensor.poisoned:
+        adapters.adapter_for(array).fill(array, poison.pattern(tensor.dtype_name))
+    return array
+
+
+def _buffer_parameters(op: Operator, kernel: Callable[..., Any]) -> dict[str, Tensor]:
+    """The kernel's parameters that take an output or a workspace: by name, and then in order."""
+    try:
+        parameters = inspect.signature(kernel).parameters
+    except ValueError:  # compiled code often has none
+        return {}
+    roles = {
+        name: {leaf.type for leaf in leaves(value) if isinstance(leaf, TensorRef)}
+        for name, value in op.arguments.items()
+    }
+    read = [name for name, found in roles.items() if found <= {TensorType.INPUT}]
+    taken = {*read, *(tensor.name for tensor in op.inputs), *_extras(op)}
+    places, rest = {}, []
+    for tensor in (*op.outputs, *op.workspaces):
+        usual = "out" if tensor.type is TensorType.OUTPUT else "workspace"
+        free = (n for n in (tensor.name, usual) if n in parameters and n not in taken)
+        if name := next(free, ""):
+            places[name] = tensor
+            taken.add(name)
+        else:
+            rest.append(tensor)
+    open_ = [
+        name
+        for name, p in parameters.items()
+        if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and name not in taken
+    ]
+    given = read if any(roles.values()) else [tensor.name for tensor in op.inputs]
+    unplaced = sum(name not in parameters for name in given)
+    return places | dict(zip(open_[unplaced:], rest, strict=False))
+
+
+def _extras(op: Operator) -> dict[str, Any]:
+    """Stand-ins for what a graph's node requested."""
+    available = {
+        "stream": op.task.stream_id if op.task else 0,
+        "allocator": None,
+        "events": (),
+        "notifies": (),
+        nodes.WATCHER: list(context(op, nodes.WATCHER, list, [])),
+    }
+    requests = context(op, "requests", list, [])
+    return {name: value for name, value in available.items() if name in requests}
