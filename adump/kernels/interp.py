@@ -37,7 +37,8 @@ def interp_with_coeff(
     if one is given.
     """
     recorder, name = active.current(), name or "interp_with_coeff"
-    if recorder is None or not recorder.wants(rules.OP_TYPE, name):
+    covered = active.COVERED.get() == rules.OP_TYPE
+    if recorder is None or covered or not recorder.wants(rules.OP_TYPE, name):
         return _launch(x, coefficient, out, workspace)
     with recorder.op(_info(name, x, coefficient, out, workspace)) as launch:
         result = _launch(x, coefficient, out, workspace)
