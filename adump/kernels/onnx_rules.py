@@ -39,11 +39,13 @@ POINTWISE = _names(
     Log Log1p Mish Mod Pow Selu Shrink Sigmoid Sin Sinh Softplus Softsign Swish Tan Tanh"""
 )
 
-# They subtract a mean, so their error grows with it.
-CENTRING = _names(
-    """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization
+# They subtract large numbers, such as a mean, and onnx.reference does it with more care than a
+# kernel must. Moving the input by one step shows what that costs.
+CANCELLING = _names(
+    """BatchNormalization Det GroupNormalization InstanceNormalization LayerNormalization
     MeanVarianceNormalization"""
 )
+OVER_IMAGES = _names("GroupNormalization InstanceNormalization MeanVarianceNormalization")
 
 # Kernels pass through 1 + something, so the error near zero is a few units of 1.
 THROUGH_ONE = _names(
@@ -60,3 +62,6 @@ QUANTIZERS = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 # Before opset 13 they work on the input flattened to a matrix; onnx.reference leaves that out.
 FLATTENING = _names("Hardmax LogSoftmax Softmax")
+
+# onnx.reference has them only from this opset, of which their older forms are special cases.
+FIRST_OPSET = {"QuantizeLinear": 19, "DequantizeLinear": 19, "LayerNormalization": 17}

@@ -94,13 +94,13 @@ def _stop() -> int | None:
 
 def serve() -> None:
     """The child's main loop."""
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
     import onnx.reference.ops  # noqa: F401  (before the clock starts)
 
     inherited = resource.getrlimit(resource.RLIMIT_AS)
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):
         call, seconds = pickle.load(requests)
         memory = BASE_BYTES + BYTES_PER_ELEMENT * call.elements
         if inherited[0] != resource.RLIM_INFINITY:
@@ -136,7 +136,8 @@ def _run(call: Call) -> list[Array] | Exception:
     for name, value in call.attributes.items():
         if name not in schema.attributes:
             return Unchecked(f"ONNX's {call.type} has no attribute {name!r}")
-        kind: Any = int(schema.attributes[name].type)
+        kind: Any = schema.attributes[name].type
+        kind = int(kind)
         if kind in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
             return Unchecked("it runs a subgraph")
         if isinstance(value, np.ndarray):
@@ -161,7 +162,7 @@ def _run(call: Call) -> list[Array] | Exception:
         for item in (result if isinstance(result, list) else [result])
         if item is not None
     ]
-    if any(array.dtype.kind in "OUS" for array in arrays):
+    if not arrays or any(array.dtype.kind in "OUS" for array in arrays):
         return Unchecked("its output is not numeric")
     # What outgrows the whole record cannot match it, and need not be sent back.
     if sum(array.size for array in arrays) > 4 * call.elements + (1 << 20):

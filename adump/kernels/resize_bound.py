@@ -18,7 +18,7 @@ from adump.model.blocks import Box, box_shape
 from adump.model.dtypes import Array
 from adump.model.tensor import Tensor
 
-# Per axis: the weights' own error in units of the coordinates' precision, the sum of their
+# Per axis: the weights' own error in units of float32, the sum of their
 # magnitudes, and the most that an output moves per unit of coordinate and of range in its inputs.
 _WEIGHT_UNITS = {"linear": 4, "cubic": 48}
 _GAIN = {"linear": 1.0, "cubic": 1.4}
@@ -38,7 +38,6 @@ class Resizing:
     actual: Tensor
     plan: Plan
     unit: float  # the roundoff of the data
-    coordinate_unit: float = SINGLE
     shortcuts: Mapping[int, Axis] = field(default_factory=dict)  # another reading of an axis
 
     def expected(self) -> Expected:
@@ -53,7 +52,12 @@ class Resizing:
         return bool(self._settle(box)[1].all())
 
     def _floats(self, box: Box) -> Array:
-        return self._settle(box)[0].astype(dtypes.wide_dtype(self.x.dtype_name), copy=False)
+        with np.errstate(all="ignore"):
+            settled = self.actual.shape == self.plan.shape and (
+                next(self._choices(box), None) or np.isnan(self.actual.read(box)).any()
+            )
+        values = self._settle(box)[0] if settled else resized(self.x, self.plan)(box)
+        return values.astype(dtypes.wide_dtype(self.x.dtype_name), copy=False)
 
     def _integers(self, box: Box) -> Array:
         values, right = self._settle(box)
@@ -121,6 +125,16 @@ class Resizing:
         for extreme in (np.fmin, np.fmax):
             if (decisions(leaning(extreme, rows)) != exact).any():
                 readings.append(partial(leaning, extreme))
+
+        def on_the_edge(rows: slice) -> Array:
+            where = resize_taps.coordinates(convention, axis, rows)
+            edge = np.clip(where, 0, axis.source - 1)
+            return np.where(
+                (leaning(np.fmin, rows) <= edge) & (edge <= leaning(np.fmax, rows)), edge, where
+            )
+
+        if (exact < 0).any() and (decisions(on_the_edge(rows)) != exact).any():
+            readings.append(on_the_edge)
         return readings
 
     def _saturating_between(self, moving: list[int]) -> Iterator[Read]:
@@ -164,14 +178,14 @@ class Resizing:
             count = resize_taps.tap_count(plan.convention, axis)
             # Narrow types round each weight and each pass, and sum in float32.
             units = _WEIGHT_UNITS[mode] + min(count, 8 * math.sqrt(count))
-            relative += 2 * self.unit + units * self.coordinate_unit
+            relative += 2 * self.unit + units * SINGLE
             column = (-1, *[1] * (len(shape) - at - 1))
             where = resize_taps.coordinates(plan.convention, axis, box[at])
             gain = gain * resize_taps.amplification(plan.convention, axis, where).reshape(column)
             where = np.abs(where) + 1
             if plan.convention.coordinate_transformation_mode in (CROP, "half_pixel_symmetric"):
                 where += axis.source * max(1, *map(abs, axis.roi))  # the offset has its own error
-            error = np.minimum(COORDINATE_ROUNDINGS * self.coordinate_unit * where, 0.5)
+            error = np.minimum(COORDINATE_ROUNDINGS * SINGLE * where, 0.5)
             error *= _SLOPE[mode] / math.sqrt(resize_taps.filter_width(plan.convention, axis))
             drift = drift + error.reshape(column)
         bound = gain * (relative * np.maximum(high, -low) + drift * (high - low))

@@ -1,6 +1,7 @@
 """Which other convention explains a wrong resize."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,7 +19,8 @@ from adump.kernels.resize_plan import (
 )
 from adump.model.blocks import Box, box_shape
 
-_PROBE_ELEMENTS = 1 << 12
+_PROBE_ELEMENTS, _PROBE_INPUTS = 1 << 12, 1 << 16
+_FEW = 64  # so few values often fit several conventions
 _LIBRARIES = {
     Convention("nearest", "asymmetric", "floor"): "OpenCV's and PyTorch's nearest",
     Convention("nearest", nearest_mode="round_prefer_ceil"): "Pillow's nearest",
@@ -46,11 +48,17 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
         text = f"matches {found}, but the operator says {stated}"
         if plan.convention in _LIBRARIES:
             text += f"; that is {_LIBRARIES[plan.convention]}"
-        elif box_shape(probe) == said.shape:  # so few values often fit several conventions
-            for other in [other for other in fitting if other.convention in _LIBRARIES][:1]:
-                words = _listed(tuple(word for word, _ in _differences(other, said)))
-                text += f"; {_LIBRARIES[other.convention]} ({words}) fits too"
+        elif math.prod(said.shape) <= _FEW and box_shape(probe) == said.shape:
+            text += _library_that_fits(fitting, said)
         yield Alternative("convention", text, replace(resizing, plan=plan).expected())
+
+
+def _library_that_fits(fitting: list[Plan], said: Plan) -> str:
+    for plan in fitting:
+        if plan.convention in _LIBRARIES and plan.convention.mode == "nearest":
+            words = _listed(tuple(word for word, _ in _differences(plan, said)))
+            return f"; {_LIBRARIES[plan.convention]} ({words}) fits too"
+    return ""
 
 
 def _plans(said: Plan) -> Iterator[Plan]:
@@ -109,7 +117,8 @@ def _listed(words: tuple[str, ...]) -> str:
 
 def _around(at: tuple[int, ...], plan: Plan) -> Box:
     """A small box that holds `at`, and is long in the axes that are resized."""
-    sides, room = [1] * len(at), _PROBE_ELEMENTS
+    footprint = math.prod(max(axis.source // axis.target, 1) for axis in plan.axes)
+    sides, room = [1] * len(at), min(max(_PROBE_INPUTS // footprint, 4), _PROBE_ELEMENTS)
     moving = [number for number, axis in enumerate(plan.axes) if axis.moves]
     for left, number in zip(range(len(moving), 0, -1), moving, strict=True):
         sides[number] = min(plan.shape[number], max(int(room ** (1 / left)), 1))

@@ -28,6 +28,7 @@ _ATEN_NEAREST = {
     "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
     "nearest_exact": {"nearest_mode": "round_prefer_ceil"},
 }
+_LARGEST_BROADCAST = 1 << 26  # its size costs the dump nothing, and the reference its time
 _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 
@@ -45,6 +46,10 @@ def _resizing(op: Operator) -> Resizing:
     x, actual = op.inputs[0], op.results[0]
     if not (x.has_data and actual.has_data) or dtypes.BYTES in (x.dtype_name, actual.dtype_name):
         raise Unchecked("the dump lacks the values of its input or output")
+    if x.size > _LARGEST_BROADCAST and x.packed_shape != x.shape:
+        raise Unchecked("its input is broadcast to more than 2^26 elements")
+    if dtypes.is_complex(x.dtype_name) != dtypes.is_complex(actual.dtype_name):
+        raise Unchecked("only one of its input and output is complex")
     # Scales and regions say nothing of the precision.
     precision = operator_precision(replace(op, inputs=(x,), outputs=()))
     unit = precision.unit if precision else SINGLE
@@ -53,7 +58,7 @@ def _resizing(op: Operator) -> Resizing:
     try:
         if named := _ATEN.fullmatch(op.type):
             plan = _aten_plan(op, named)
-            return Resizing(x, actual, plan, unit, min(unit, SINGLE), _aten_shortcuts(plan))
+            return Resizing(x, actual, plan, unit, _aten_shortcuts(plan))
         given = _onnx_arguments(op) if "onnx" in op.context else _own_arguments(op)
         return Resizing(x, actual, make_plan(x.shape, given, actual.shape), unit)
     except DamageError:

@@ -1,0 +1,94 @@
+"""Small ONNX models, and ways to capture them whole or with one kernel spoiled."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import adump
+from adump.builders.onnx_capture import OnnxRun
+from adump.builders.onnx_session import Runner
+
+_numbers = itertools.count()
+
+
+def declared(name, array, shape=None):
+    element = helper.np_dtype_to_tensor_dtype(np.asarray(array).dtype)
+    return helper.make_tensor_value_info(name, element, np.shape(array) if shape is None else shape)
+
+
+def save_model(nodes, inputs, constants=None, opset=21, path="model.onnx", domains=(), **fields):
+    """`inputs` are value infos. The model's output is the last node's first."""
+    weights = [numpy_helper.from_array(np.asarray(v), k) for k, v in (constants or {}).items()]
+    output = onnx.ValueInfoProto(name=nodes[-1].output[0])
+    graph = helper.make_graph(nodes, "graph", inputs, [output], weights)
+    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(name, 1) for name in domains)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10, **fields), path)
+    return Path(path)
+
+
+def capture_model(model, inputs=None, provider=None, seed=0, **dims):
+    path = Path(f"run{next(_numbers)}.h5")
+    if isinstance(inputs, dict):
+        np.savez("inputs.npz", **inputs)
+        inputs = Path("inputs.npz")
+    run = OnnxRun(Path(model), inputs, provider, seed, dims)
+    with adump.capture(path) as recorder:
+        run.record(recorder)
+    return path
+
+
+def capture_node(op_type, *arrays, opset=21, outputs=1, **attributes):
+    """One node under onnxruntime. An input of None is left out."""
+    names = ["" if array is None else f"x{at}" for at, array in enumerate(arrays)]
+    node = helper.make_node(op_type, names, [f"y{at}" for at in range(outputs)], **attributes)
+    feed = {name: array for name, array in zip(names, arrays, strict=True) if name}
+    model = save_model([node], [declared(*item) for item in feed.items()], opset=opset)
+    return capture_model(model, feed)
+
+
+def spoil(monkeypatch, name, change):
+    """Make the kernel of the node `name` return `change(its first output, its inputs)`."""
+    run = Runner.run
+
+    def spoiled(self, node, values, constants):
+        made = run(self, node, values, constants)
+        if name in (node.name, node.op_type):
+            right = made[node.output[0]]
+            wrong = change(right.copy(), [values[name] for name in node.input if name])
+            made[node.output[0]] = np.asarray(wrong).astype(right.dtype)
+        return made
+
+    monkeypatch.setattr(Runner, "run", spoiled)
+
+
+def save_block(dtype="float32"):
+    """Embedding, normalisation, attention scores, an MLP, then a convolution and a resize."""
+    generator = np.random.default_rng(0)
+    shapes = {"table": (50, 64), "gain": (64,), "bias": (64,), "w": (64, 64), "k": (4, 1, 3, 3)}
+    constants = {name: generator.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
+    constants["w"] /= 8
+    constants["table"] /= 10
+    constants |= {"axis": np.array([1]), "scales": np.float32([1, 1, 1.5, 0.5])}
+
+    def node(op_type, inputs, output, module, **attributes):
+        name = f"/{module}/{op_type}"
+        return helper.make_node(op_type, inputs.split(","), [output], name, **attributes)
+
+    nodes = [
+        node("Gather", "table,ids", "embedded", "embed"),
+        node("LayerNormalization", "embedded,gain,bias", "normal", "block.0/norm", epsilon=1e-5),
+        node("MatMul", "normal,w", "hidden", "block.0/mlp"),
+        node("Gelu", "hidden", "active", "block.0/mlp"),
+        node("Add", "active,embedded", "sum", "block.0"),
+        node("Softmax", "sum", "scores", "head"),
+        node("Unsqueeze", "scores,axis", "image", "head"),
+        node("Conv", "image,k", "features", "head", pads=[1, 1, 1, 1]),
+        node("Resize", "features,,scales", "resized", "head", mode="linear"),
+    ]
+    return save_model(nodes, [declared("ids", np.int64(0), ["batch", "tokens"])], constants)
+
+
+BLOCK_INPUTS = {"ids": np.random.default_rng(1).integers(0, 50, (2, 12))}
