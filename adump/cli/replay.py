@@ -71,12 +71,12 @@ def replay(
     if as_json:
         click.echo(formats.to_json({"output": str(output), "ops": report}))
     else:
-        options.echo(_lines(report, dump, output))
+        options.echo(_lines(report, None if settings["ops"] else dump, output))
     if any(entry.outcome is replaying.Outcome.FAILED for entry in report):
         sys.exit(1)
 
 
-def _lines(report: Sequence["Replayed"], dump: Path, output: Path) -> Iterator[str]:
+def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) -> Iterator[str]:
     from adump.report import text
     from adump.runtime.replaying import NO_KERNEL, Outcome
 
@@ -100,7 +100,8 @@ def _lines(report: Sequence["Replayed"], dump: Path, output: Path) -> Iterator[s
         yield from text.field("note", f"op {entry.index}: {'; '.join(entry.notes)}")
     if ran:
         yield from text.field("next", text.command("diff", output), wrap=False)
-        yield from text.field("or", text.command("diff", output, dump), wrap=False)
+        if original:
+            yield from text.field("or", text.command("diff", output, original), wrap=False)
     else:
         yield from text.field("next", f"nothing ran; give --kernel {_FORM} or --use-reference OP")
 

@@ -4,35 +4,31 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from adump.builders.launch import exception_info
-from adump.kernels import interp_rules
 from adump.kernels.expected import Reference, Unchecked
-from adump.kernels.loading import load_function
 from adump.kernels.registry import References
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Operators
-from adump.model.errors import AdumpError, DamageError, invalid, suggestion
+from adump.model.errors import DamageError
 from adump.model.operator import Operator
-from adump.model.records import Status
-from adump.model.selection import Numbers, Patterns
+from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 from adump.readers import open_dump
 from adump.runtime import config, nodes, rerun
+from adump.runtime.choosing import Kernel, Keys, Way, chosen_kernels, chosen_references, matching
 from adump.runtime.dataflow import DataFlow, Written, carried, context, results_of, run_of
+from adump.runtime.signatures import signature_of
 from adump.runtime.timeouts import Watchdog
 from adump.storage.copy import write_copy
 from adump.storage.outputs import check_output
 
 NO_KERNEL = "no kernel"
-
-Kernel = Callable[..., Any]
-Keys = int | str | Iterable[int | str]
 
 
 class Outcome(StrEnum):
@@ -56,14 +52,6 @@ class Replayed:
     error: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class _Way:
-    words: str
-    kernel: Kernel | None = None
-    reference: Reference | None = None
-    own: bool = False
-
-
 def replay(
     dump: str | os.PathLike[str] | Dump,
     output: str | os.PathLike[str],
@@ -83,10 +71,10 @@ def replay(
     timeout = None if timeout is None else config.timeout("timeout", timeout)
     with contextlib.nullcontext(dump) if isinstance(dump, Dump) else open_dump(dump) as source:
         check_output(Path(output), overwrite, [part.path for part in source.parts()])
-        exact = _references(source, use_reference, References(references))
-        named = [index for key in _keys(ops) for index in _matching(source, key)]
+        exact = chosen_references(source, use_reference, References(references))
+        named = matching(source, ops)
         indices = sorted({*named, *exact}) if named else None
-        replayer = _Replayer(source, indices, _kernels(source, kernels or {}), exact, timeout)
+        replayer = _Replayer(source, indices, chosen_kernels(source, kernels or {}), exact, timeout)
         view = Dump(
             source.path,
             source.format,
@@ -100,57 +88,6 @@ def replay(
     return replayer.report
 
 
-def _keys(keys: Keys) -> list[int | str]:
-    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-
-
-def _matching(dump: Dump, key: int | str) -> list[int]:
-    if isinstance(key, str) and not key.removeprefix("-").isdigit():
-        pattern = Patterns("an operator", key)
-        if found := dump.named(key) or [
-            op.index for op in dump.ops if op.name in pattern or op.type in pattern
-        ]:
-            return found
-        if not key.strip("0123456789-|, "):
-            spans = Numbers("the operators", key).ranges
-            return [n for span in spans for n in range(span.start, dump.op(span[-1]).index + 1)]
-    return [dump.op(key).index]
-
-
-def _references(dump: Dump, keys: Keys, references: References) -> dict[int, Reference]:
-    chosen = {}
-    for key in _keys(keys):
-        found, why = {}, ""
-        for index in _matching(dump, key):
-            op = dump.ops[index]
-            try:
-                if reference := references.find(op):
-                    found[index] = reference
-                why = f"give one with --reference {op.type}=module:function"
-            except Unchecked as error:
-                why = str(error)
-        if not found:
-            raise AdumpError(f"operator {key!r} of {dump.path} has no reference: {why}")
-        chosen.update(found)
-    return chosen
-
-
-def _kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, _Way]:
-    types = {op.type for op in dump.ops} if given else set()
-    ways = {}
-    for op_type, kernel in given.items():
-        aliases = interp_rules.OP_TYPES if op_type in interp_rules.OP_TYPES else (op_type,)
-        if types.isdisjoint(aliases):
-            near = suggestion(str(op_type), types) or " `adump ls` lists the types."
-            raise AdumpError(f"{dump.path} has no operator of type {op_type!r}.{near}")
-        function = load_function(kernel) if isinstance(kernel, str) else kernel
-        if not callable(function):
-            raise invalid(f"the kernel for {op_type}", kernel, 'a function or "module:function"')
-        words = kernel if isinstance(kernel, str) else getattr(kernel, "__name__", "a kernel")
-        ways.update(dict.fromkeys(aliases, _Way(words, function)))
-    return ways
-
-
 class _Replayer:
     """`replay` must be called for the chosen operators in order."""
 
@@ -158,14 +95,16 @@ class _Replayer:
         self,
         dump: Dump,
         indices: Iterable[int] | None,
-        kernels: Mapping[str, _Way],
+        kernels: Mapping[str, Way],
         exact: Mapping[int, Reference],
         timeout: int | None,
     ) -> None:
         self.report: list[Replayed] = []
         self._dump = dump
         self._timeout = timeout
-        self._ways: dict[int, _Way] = {}
+        # What was swapped in is on trial, so adump's kernel must not mend another fault unasked.
+        self._on_trial = indices is None and bool(kernels or exact)
+        self._ways: dict[int, Way] = {}
         self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in
         self._flow = DataFlow(self._ways)
         self._new: dict[
@@ -182,11 +121,11 @@ class _Replayer:
                 self._inside[op.index] = self._inside.get(op.parent, op.parent)
                 continue
             if op.index in exact:
-                self._ways[op.index] = _Way("the reference", reference=exact[op.index])
+                self._ways[op.index] = Way("the reference", reference=exact[op.index])
             elif op.index in chosen and op.type in kernels:
                 self._ways[op.index] = kernels[op.type]
             elif op.index in chosen and (kernel := rerun.own_kernel(op)):
-                self._ways[op.index] = _Way("adump's kernel", kernel, own=True)
+                self._ways[op.index] = Way("adump's kernel", kernel, own=True)
             self._flow.add(op, read=op.index in chosen)
         self._expiring: dict[int, list[Written]] = defaultdict(list)
         for written, reader in self._flow.last_reader.items():
@@ -247,9 +186,9 @@ class _Replayer:
             raise Unchecked(NO_KERNEL)
         if op.damage:
             raise Unchecked(op.damage)
-        for tensor in fed.inputs:
-            if not tensor.has_data:
-                raise Unchecked(f"the dump has no data for {tensor.label}")
+        lacking = [f"the dump has no data for {t.label}" for t in fed.inputs if not t.has_data]
+        if lacking and way.kernel:  # a reference may not need that input
+            raise Unchecked(lacking[0])
         start = time.time_ns()
         try:
             if way.reference:
@@ -261,14 +200,28 @@ class _Replayer:
         except (Unchecked, DamageError):
             raise
         except (Exception, SystemExit) as error:
+            if lacking:
+                raise Unchecked(lacking[0]) from error
             if way.own:  # the recorded kernel may well take what adump's does not
                 raise Unchecked(f"adump's kernel refuses it: {error}") from error
             new = self._failed(fed, error)
-        entry = Replayed(op.index, op.type, op.name, self._pass_on(op, new), way.words)
+        changed = _changed(op, new)
+        same = new.status is op.status is Status.OK and not changed
+        if way.own and self._on_trial and not same and not self._has_new_inputs(op):
+            raise Unchecked("adump's kernel differs from its own")
+        self._pass_on(op, changed)
+        outcome = Outcome.FAILED if new.exception else Outcome.SAME if same else Outcome.CHANGED
+        entry = Replayed(op.index, op.type, op.name, outcome, way.words)
         self._note(op, replace(entry, notes=tuple(notes), error=str(new.exception or "")))
         notes = [f"replayed with {way.words}", *notes]
+        site = signature_of(way.kernel).site if way.kernel else None
         return replace(
-            new, start_ns=start, end_ns=time.time_ns(), device_infos=(), notes=tuple(notes)
+            new,
+            call_site=site,
+            device_infos=(),
+            notes=tuple(notes),
+            start_ns=start,
+            end_ns=time.time_ns(),
         )
 
     def _failed(self, op: Operator, error: BaseException) -> Operator:
@@ -282,26 +235,19 @@ class _Replayer:
             workspaces=(),
         )
 
-    def _pass_on(self, op: Operator, new: Operator) -> Outcome:
-        """Keep the results that changed for their readers."""
-        if new.status is Status.FAILED:
-            return Outcome.FAILED
-        before, now = dict(results_of(op)), dict(results_of(new))
-        changed = op.status is not Status.OK or before.keys() != now.keys()
-        for written, made in before.items():
-            result = now.get(written) or new.inputs[written.slot]  # which it no longer writes to
-            if not rerun.same_values(result, made):
-                changed = True
-                if written in self._flow.last_reader:
-                    self._new[written] = made, result.numpy()
+    def _pass_on(self, op: Operator, changed: Mapping[Written, tuple[Tensor, Tensor]]) -> None:
+        for written, (made, result) in changed.items():
+            if written in self._flow.last_reader:
+                self._new[written] = made, result.numpy()
         if changed and op.type == nodes.SWITCH and run_of(op):
             self._turned[run_of(op), op.name] = op.index
-        return Outcome.CHANGED if changed else Outcome.SAME
+
+    def _has_new_inputs(self, op: Operator) -> bool:
+        return any(link.source in self._new for link in self._flow.links.get(op.index, {}).values())
 
     def _kept(self, op: Operator, why: str) -> Operator:
         """The operator as recorded. With new inputs beside old outputs, a diff would blame it."""
-        links = self._flow.links.get(op.index, {}).values()
-        stale = op.index in self._unsettled or any(link.source in self._new for link in links)
+        stale = op.index in self._unsettled or self._has_new_inputs(op)
         self._note(op, Replayed(op.index, op.type, op.name, Outcome.NOT_REPLAYED, why, stale))
         note = f"not replayed: {why}" + "; it keeps inputs that the replay has changed" * stale
         return replace(op, notes=(*op.notes, note))
@@ -320,3 +266,19 @@ class _Replayer:
             for limit in limits
         )
         return Watchdog(stream, event)
+
+
+def _changed(op: Operator, new: Operator) -> dict[Written, tuple[Tensor, Tensor]]:
+    """The results that differ, each as recorded and as it is now."""
+    if new.status is not Status.OK:
+        return {}
+    before, now = dict(results_of(op)), dict(results_of(new))
+    changed = {}
+    for written in before.keys() | now.keys():
+        if written in before or written.type is TensorType.INPUT:
+            # Where only one of the two wrote to an input, the other left it as it came.
+            made = before.get(written) or op.inputs[written.slot]
+            result = now.get(written) or new.inputs[written.slot]
+            if not rerun.same_values(result, made):
+                changed[written] = made, result
+    return changed

@@ -306,5 +306,9 @@ def test_the_channel_estimation_example(cli, tmp_path):
     assert good < 0.02
     assert faulty > 0.15  # six slots of thirty are lost
     assert replayed == fixed == pytest.approx(good, abs=1e-4)
+    replay(
+        "faulty.h5", "other.h5", use_reference="interp2", kernels={"equalise": example["equalise"]}
+    )
+    assert example["symbol_error_rate"]("other.h5") == pytest.approx(faulty, abs=1e-4)
     assert adump.diff("fixed.h5").passed
     assert adump.diff("fixed.h5", "good.h5").passed

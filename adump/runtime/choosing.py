@@ -1,0 +1,82 @@
+"""Which operators a replay's options mean, and what those are to run with."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from adump.kernels import interp_rules
+from adump.kernels.expected import Reference, Unchecked
+from adump.kernels.loading import load_function
+from adump.kernels.registry import References
+from adump.model.dump import Dump
+from adump.model.errors import AdumpError, invalid, suggestion
+from adump.model.selection import Numbers, Patterns
+
+Kernel = Callable[..., Any]
+Keys = int | str | Iterable[int | str]
+
+
+@dataclass(frozen=True, slots=True)
+class Way:
+    words: str
+    kernel: Kernel | None = None
+    reference: Reference | None = None
+    own: bool = False
+
+
+def _listed(keys: Keys) -> list[int | str]:
+    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+
+
+def matching(dump: Dump, keys: Keys) -> list[int]:
+    return [index for key in _listed(keys) for index in _matching(dump, key)]
+
+
+def _matching(dump: Dump, key: int | str) -> list[int]:
+    if isinstance(key, str) and not key.removeprefix("-").isdigit():
+        pattern = Patterns("an operator", key)
+        if found := dump.named(key) or [
+            op.index for op in dump.ops if op.name in pattern or op.type in pattern
+        ]:
+            return found
+        if not key.strip("0123456789-|, "):
+            spans = Numbers("the operators", key).ranges
+            return [n for span in spans for n in range(span.start, dump.op(span[-1]).index + 1)]
+    return [dump.op(key).index]
+
+
+def chosen_references(dump: Dump, keys: Keys, references: References) -> dict[int, Reference]:
+    chosen = {}
+    for key in _listed(keys):
+        found, why = {}, ""
+        for index in _matching(dump, key):
+            op = dump.ops[index]
+            if op.context.get("computes") is False:
+                why = why or "it computes nothing"
+                continue
+            try:
+                if reference := references.find(op):
+                    found[index] = reference
+                why = f"give one with --reference {op.type}=module:function"
+            except Unchecked as error:
+                why = str(error)
+        if not found:
+            raise AdumpError(f"operator {key!r} of {dump.path} has no reference: {why}")
+        chosen.update(found)
+    return chosen
+
+
+def chosen_kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, Way]:
+    types = {op.type for op in dump.ops} if given else set()
+    ways = {}
+    for op_type, kernel in given.items():
+        aliases = interp_rules.OP_TYPES if op_type in interp_rules.OP_TYPES else (op_type,)
+        if types.isdisjoint(aliases):
+            near = suggestion(str(op_type), types) or " `adump ls` lists the types."
+            raise AdumpError(f"{dump.path} has no operator of type {op_type!r}.{near}")
+        function = load_function(kernel) if isinstance(kernel, str) else kernel
+        if not callable(function):
+            raise invalid(f"the kernel for {op_type}", kernel, 'a function or "module:function"')
+        words = kernel if isinstance(kernel, str) else getattr(kernel, "__name__", "a kernel")
+        ways.update(dict.fromkeys(aliases, Way(words, function)))
+    return ways
