@@ -43,7 +43,7 @@ def assert_matches(
     found = compare(ours, theirs, rtol=rtol, atol=atol)
     if not found.passed:
         case = Case("actual", replace(ours, axes=axes or ours.axes), theirs, Override(rtol, atol))
-        diagnosis = diagnose(None, case, found.worst and found.worst.index)
+        diagnosis = diagnose(None, case, found.worst)
         about = TensorResult("actual", ours.dtype_name, ours.shape, found, diagnosis)
         lines = (line for entry in diff_view.tensor_fields(about) for line in text.field(*entry))
         raise AssertionError("\n".join(["the tensors do not match", *lines]))

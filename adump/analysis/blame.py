@@ -73,7 +73,6 @@ def _cause(item: Evidence, made: dict[str, _Made]) -> tuple[str, int | None, boo
 
 def excuse_enclosing(ops: Sequence[OpResult]) -> None:
     """An operator that differs because one inside it is at fault is not a fault of its own."""
-    by_index = {op.index: op for op in ops if op.index is not None}
     inner: dict[int, int | None] = {}
     for op in reversed(ops):  # an operator comes after the one that it ran inside
         culprit = inner.get(op.index) if op.index is not None else None
@@ -82,8 +81,8 @@ def excuse_enclosing(ops: Sequence[OpResult]) -> None:
             op.reason = f"the difference comes from op {culprit}, which ran inside it"
         if op.verdict is Verdict.FAULT:
             culprit = op.index
-        if culprit is not None and op.parent in by_index:
-            inner[op.parent] = culprit  # type: ignore[index]
+        if culprit is not None and op.parent is not None:
+            inner[op.parent] = culprit
 
 
 def excuse_collectives(ops: Sequence[OpResult]) -> None:

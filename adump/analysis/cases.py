@@ -10,9 +10,10 @@ from adump.analysis.tolerance import NO_OVERRIDE, Override, loosest
 from adump.analysis.trial import Trial
 from adump.kernels.expected import Reference, Unchecked, operator_precision
 from adump.model import dtypes, poison
-from adump.model.blocks import Box
+from adump.model.blocks import Box, c_strides
 from adump.model.dtypes import Array, Precision
 from adump.model.operator import ARRAY, Operator
+from adump.model.sources import StridedSource
 from adump.model.tensor import Tensor
 
 _EXACT = Override(0, 0)
@@ -45,6 +46,8 @@ class Case:
             if self.reference:  # a reference's wider dtype is no news
                 notes = tuple(note for note in found.notes if "looser tolerance" not in note)
                 found = replace(found, notes=notes)
+            if told := tuple(side.note for side in (a, e) if side.note and side.has_data):
+                found = replace(found, notes=found.notes + told)
         else:
             found = Comparison(False, Basis.STRUCTURE, reason="missing" if e else "not expected")
         shown = a or e
@@ -94,6 +97,9 @@ def pair_cases(actual: Operator, expected: Operator, override: Override) -> list
         return Case(label, a, e, override, coarsest)
 
     ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
+    for raw, side, other in ((actual, ours, theirs), (expected, theirs, ours)):
+        if raw.context.get("shapeless"):
+            side.update({at: _shaped(side[at], other[at]) for at in side.keys() & other.keys()})
     cases = [
         case(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)
     ]
@@ -102,6 +108,14 @@ def pair_cases(actual: Operator, expected: Operator, override: Override) -> list
             if a.after or e.after:
                 cases.append(case(f"{a.label} after", a.after or a, e.after or e))
     return cases
+
+
+def _shaped(raw: Tensor, other: Tensor) -> Tensor:
+    """A raw file's values in the other side's shape, if they fill it."""
+    if raw.size != other.size or not isinstance(raw.source, StridedSource):
+        return raw
+    source = replace(raw.source, strides=c_strides(other.shape))
+    return replace(raw, shape=other.shape, source=source, strides=None)
 
 
 def poison_cases(op: Operator) -> list[Case]:

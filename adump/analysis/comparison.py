@@ -144,6 +144,7 @@ def compare_tensors(
 
 def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
     tolerance, size = trial.tolerance, trial.actual.size
+    nan, inf, expected_nan, expected_inf = found.nonfinite
     notes = []
     names = trial.actual.dtype_name, trial.expected.dtype_name
     if names[0] != names[1] and trial.bound is None and not trial.exact:
@@ -157,7 +158,7 @@ def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
         notes.append(TOO_LOOSE)
     if any(found.nonfinite) and not found.mismatched:
         notes.append(
-            f"both sides hold {found.nonfinite[0]:,} NaN and {found.nonfinite[1]:,} infinite elements, at the same places"
+            f"both sides hold {nan:,} NaN and {inf:,} infinite elements, in the same places"
         )
     limit = "tolerance" if trial.bound is None else "bound"
     reason = f"{found.mismatched:,} of {size:,} elements outside the {limit}"
@@ -181,7 +182,10 @@ def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
         found.ulp if trial.bound is None else None,
         ratio,
         found.worst,
-        *found.nonfinite,  # type: ignore[arg-type]
+        nan,
+        inf,
+        expected_nan,
+        expected_inf,
         tolerance=tolerance if trial.bound is None else None,
         smallest_tolerance=_smallest(trial, found, ratio),
         notes=tuple(notes),

@@ -7,6 +7,7 @@ from adump.analysis.explanations import EXPLAINERS
 from adump.analysis.explanations.scene import Proposal, Scene
 from adump.analysis.location import describe, describe_messages, locate
 from adump.analysis.results import Diagnosis
+from adump.analysis.tally import Element
 from adump.analysis.trial import Judged
 from adump.model.blocks import Box
 from adump.model.operator import Operator
@@ -16,14 +17,12 @@ _PROBE_ELEMENTS = 256
 _UNEXPLAINED_SHARE = 0.01
 
 
-def diagnose(op: Operator | None, case: Case, worst: tuple[int, ...] | None) -> Diagnosis | None:
+def diagnose(op: Operator | None, case: Case, element: Element | None) -> Diagnosis | None:
     """None where the case has no wrong elements to look at."""
     trial = case.trial()
     if trial is None or not (location := locate(trial)).count:
         return None
-    if worst is None:
-        worst = tuple(int(at) for at in np.unravel_index(location.first, location.shape or 1))
-    worst = worst[: len(location.shape)]
+    worst = element.index if element else location.first_index
     axes = trial.actual.axes or trial.expected.axes
     scene = Scene(op, case, trial, location, worst, axes)
     where, messages = describe(location, axes), describe_messages(location, trial)

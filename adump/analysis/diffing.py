@@ -143,7 +143,7 @@ def _units(runner: Runner, job: Job, problems: list[str]) -> list[Unit]:
 def _judge(
     runner: Runner, units: Sequence[Unit], progress: Callable[[int, int], object] | None
 ) -> list[Evidence]:
-    calls = []
+    calls: list[Unit] = []
     for ours, theirs, pairs in units:
         home = ours or theirs
         assert home is not None
@@ -151,8 +151,8 @@ def _judge(
         if progress and runner.executor is None:
             count = max(count, 100 / len(units))
         size = max(math.ceil(len(pairs) / count), 1)
-        light = [share and replace(share, indices=()) for share in (ours, theirs)]
-        calls += [(*light, pairs[at : at + size]) for at in range(0, len(pairs), size)]
+        ours, theirs = (share and replace(share, indices=()) for share in (ours, theirs))
+        calls += [(ours, theirs, pairs[at : at + size]) for at in range(0, len(pairs), size)]
     total, done = sum(len(call[-1]) for call in calls), 0
 
     def advance(position: int) -> None:
@@ -183,7 +183,8 @@ def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]
     types = {op.type for op in ops}
     for op_type in references:
         if op_type not in types and f"{op_type}Operation" not in types:
-            yield f"a reference is given for {op_type!r}, but no operator has that type.{suggestion(op_type, types)}"
+            near = suggestion(op_type, types)
+            yield f"a reference is given for {op_type!r}, but no operator has that type.{near}"
 
 
 def _notes(result: DiffResult, rules: Rules, two_ranks: bool) -> Iterator[str]:

@@ -37,7 +37,7 @@ def local(jobs: int | None, dump: Dump) -> Iterator[Executor | None]:
 
 
 @contextlib.contextmanager
-def on_cluster(address: str) -> Iterator[Executor]:
+def on_cluster(address: str) -> Iterator[Executor | None]:
     """The workers of a Dask scheduler, which must see the dumps at the same paths."""
     try:
         import distributed
@@ -72,10 +72,10 @@ def on_cluster(address: str) -> Iterator[Executor]:
                 f"one task killed several workers at {address}; see their logs"
             ) from error
         except (CancelledError, dask.client.FutureCancelledError) as error:
-            cause = f"no workers for {_WORKERLESS_SECONDS} s" if deserted.is_set() else "gone away"
+            cause = f"had no workers for {_WORKERLESS_SECONDS} s" if deserted.is_set() else "gone"
             raise AdumpError(
-                f"the scheduler at {address} has {'had ' * deserted.is_set()}{cause}; check it, and "
-                f"start workers with `dask worker {address}`"
+                f"the scheduler at {address} has {cause}; check it, and start workers with "
+                f"`dask worker {address}`"
             ) from error
         finally:
             done.set()

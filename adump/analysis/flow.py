@@ -32,9 +32,10 @@ def flow_of(dump: Dump, op: Operator) -> Flow:
         if use.op > op.index and use.digest in consumers and use.digest not in rewritten:
             if not use.written:
                 consumers[use.digest].append(use)
-            elif not any(reader.op == use.op for reader in consumers[use.digest]):
-                if dump.ops[use.op].parent != op.index:  # made afresh, so later reads are of that
-                    rewritten.add(use.digest)
+            elif dump.ops[use.op].parent != op.index and not any(
+                reader.op == use.op for reader in consumers[use.digest]
+            ):
+                rewritten.add(use.digest)  # made afresh, so later reads are of that
     return Flow(
         [producers.get(tensor.digest) for tensor in op.inputs],
         [consumers[tensor.digest] for tensor in op.outputs],

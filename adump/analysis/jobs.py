@@ -65,12 +65,15 @@ class Job:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @contextlib.contextmanager
-    def reopened(self, result: OpResult) -> Iterator[tuple[Dump, Operator, list[Case]]]:
-        """The dump that an operator is in, the operator, and the cases that it was judged on."""
+    def reopened(
+        self, result: OpResult, cases: bool
+    ) -> Iterator[tuple[Dump, Operator, list[Case]]]:
+        """An operator's dump, the operator, and if asked the cases that it was judged on."""
         ours, theirs = self.shares_of(result)
         context = Context(self.judge, self.key)
         try:
-            yield context.open(ours), *context.cases(ours, theirs, result)
+            judged = result if cases else replace(result, against=None)
+            yield context.open(ours), *context.cases(ours, theirs, judged)
         finally:
             context.close()
 
@@ -142,7 +145,7 @@ def pair_task(context: Context, ours: Share | None, theirs: Share | None) -> lis
 def judge_task(
     context: Context, ours: Share | None, theirs: Share | None, pairs: Sequence[Pair]
 ) -> list[Evidence]:
-    actual, expected = (share and context.open(share) for share in (ours, theirs))
+    actual, expected = (context.open(share) if share else None for share in (ours, theirs))
     found = []
     for index, other, how in pairs:
         partner = expected.ops[other] if expected and other is not None else None
@@ -183,7 +186,7 @@ def diagnose_task(
         worst = tensor.comparison.worst
         if tensor.comparison.mismatched:
             subject = op if result.against is Against.REFERENCE else None
-            tensor = replace(tensor, diagnosis=diagnose(subject, case, worst and worst.index))
+            tensor = replace(tensor, diagnosis=diagnose(subject, case, worst))
         found.append(tensor)
     return tuple(found)
 

@@ -23,6 +23,10 @@ class Location:
     first: int  # flat positions, in C order
     last: int
 
+    @property
+    def first_index(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.first, self.shape))) if self.shape else ()
+
     def indices(self, axis: int) -> Array:
         """The indices along `axis` that hold a wrong element."""
         return np.flatnonzero(self.marks[axis]) * _grain(self.shape[axis])
@@ -60,7 +64,7 @@ def describe(location: Location, axes: tuple[str, ...]) -> str:
     shape, count = location.shape, location.count
     size = math.prod(shape)
     if count == 1:
-        return f"one element, {[int(at) for at in np.unravel_index(location.first, shape or 1)]}"
+        return f"one element, {list(location.first_index)}"
     if count == size:
         return "every element"
     spanned = math.prod(

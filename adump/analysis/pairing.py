@@ -154,7 +154,7 @@ class _Step:
                     yield xs, ys
 
     def _fused(self, xs: list[int], ys: list[int]) -> Iterator[tuple[int, int]]:
-        """A fused operator stands for the last of those it replaces, and reads what the first did."""
+        """A fused operator reads what the first that it replaces did, and stands for the last."""
         a, b = self.sides
         by_output = {b[y].output_digests: y for y in ys if any(b[y].output_digests)}
         yield from (

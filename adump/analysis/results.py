@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from adump.analysis.comparison import Basis, Comparison
+from adump.model import notebook
 from adump.model.blocks import Shape
 from adump.model.operator import Operator
 from adump.model.records import CallSite, ExceptionInfo, Task
@@ -212,6 +213,14 @@ class DiffResult:
         columns = None if self.ops else list(OpResult(0, "", "", Verdict.MATCH).row())
         frame = pd.DataFrame([op.row() for op in self.ops], columns=columns)
         return frame.astype(dict.fromkeys(("index", "expected_index", "rank"), "Int64"))
+
+    def _repr_html_(self) -> str:
+        shown = [*self.faults, *(op for op in self.ops if not op.is_culprit)]
+        shown.sort(key=lambda op: op.verdict in (Verdict.MATCH, Verdict.UNCHECKED))
+        columns = ["index", "type", "name", "verdict", "reason", "where", "explanation"]
+        frame = replace(self, ops=shown[: notebook.ROWS]).to_frame()[columns]
+        lines = [repr(self)[1:-1], *self.problems[:5], *self.errors[:5], *self.notes]
+        return notebook.table(lines, frame, len(self.ops))
 
     def __repr__(self) -> str:
         counts = ", ".join(

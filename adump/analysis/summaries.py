@@ -33,7 +33,8 @@ def statistic_gaps(
             same = (
                 a == e or (a != a and e != e) or bool(counted and math.isfinite(min(a, e, key=abs)))
             )
-            gaps.append((name, a, e, *[0.0 if same else math.inf] * 2))
+            over = 0.0 if same else math.inf
+            gaps.append((name, a, e, over, over))
             continue
         counts = name in ("nan", "posinf", "neginf") or (not precision and name in ("min", "max"))
         scale = _scale(theirs, name, expected.size)
@@ -41,9 +42,12 @@ def statistic_gaps(
         allowed = 0 if counts else max(rtol, _PRINTED) * abs(e) + atol
         gap = abs(a - e)
         size = max(abs(e), scale)
-        over = [gap / limit if limit else math.inf for limit in (size, allowed)] if gap else [0, 0]
-        gaps.append((name, a, e, over[0], over[1]))
+        gaps.append((name, a, e, _over(gap, size), _over(gap, allowed)))
     return gaps or None
+
+
+def _over(gap: float, limit: float) -> float:
+    return gap / limit if limit else math.inf if gap else 0.0
 
 
 def _scale(statistics: Statistics, name: str, size: int) -> float:

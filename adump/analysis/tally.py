@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -114,8 +115,9 @@ def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
 
     Anything near the tolerance, not finite, or of extreme size is left to `_exact`.
     """
-    work = np.float64 if actual.itemsize == 8 else np.float32
-    a, e = actual.astype(work, copy=False), expected.astype(work, copy=False)
+    work: Any = np.float64 if actual.itemsize == 8 else np.float32
+    a: Array = actual.astype(work, copy=False)
+    e: Array = expected.astype(work, copy=False)
     error = a - e
     dd, de, ee = float(np.dot(error, error)), float(np.dot(error, e)), float(np.dot(e, e))
     if not (1e-16 < ee < 1e36 and dd < ee / 100) or (dd < 1e-30 and error.any()):
@@ -153,7 +155,8 @@ def _quick_ulp(actual: Array, expected: Array, name: str, scratch: Array) -> int
     """Floats of one sign are as many steps apart as their bits are."""
     kind = f"i{actual.itemsize}"
     a, e, steps = actual.view(kind), expected.view(kind), scratch.view(kind)[: actual.size]
-    crossing = np.flatnonzero(steps < 0) if np.bitwise_xor(a, e, out=steps).min() < 0 else []
+    any_crossing = np.bitwise_xor(a, e, out=steps).min() < 0
+    crossing = np.flatnonzero(steps < 0) if any_crossing else np.empty(0, int)
     np.subtract(a, e, out=steps)
     steps[crossing] = 0
     across = max_ulp(actual[crossing], expected[crossing], name) if len(crossing) else 0
@@ -170,9 +173,9 @@ def _exact(trial: Trial, actual: Array, expected: Array, bound: Array | None = N
         at = int(tied[error[tied].argmax()])
     found = Tally(
         mismatched=int(np.count_nonzero(judged.bad)),
-        max_error=_number(error.max()).real,
+        max_error=as_number(error.max()).real,
         worst=Element(
-            (at,), _number(a[at]), _number(e[at]), _number(error[at]).real, float(ratio[at])
+            (at,), as_number(a[at]), as_number(e[at]), as_number(error[at]).real, float(ratio[at])
         ),
     )
     if trial.exact:
@@ -197,7 +200,7 @@ def _exact(trial: Trial, actual: Array, expected: Array, bound: Array | None = N
     return found
 
 
-def _number(value: object) -> Number:
+def as_number(value: object) -> Number:
     if isinstance(value, int | np.integer):
         return int(value)
     return complex(value) if isinstance(value, np.complexfloating) else float(value)  # type: ignore[arg-type]

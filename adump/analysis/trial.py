@@ -83,13 +83,13 @@ class Trial:
 
 
 def _finite_parts(values: Array) -> Array:
-    return np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+    return np.asarray(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
 
 
 def _kinds(values: Array) -> Array:
     """A code for NaN, +inf, -inf or finite, part by part."""
     if values.dtype.kind == "c":
-        return 4 * _kinds(values.real) + _kinds(values.imag)
+        return np.asarray(4 * _kinds(values.real) + _kinds(values.imag))
     kinds: Array = np.isnan(values) + 2 * (values == np.inf) + 3 * (values == -np.inf)
     return kinds
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from adump.builders.registry import Entry
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_COMMANDS = f"{_PACKAGE}cli{os.sep}"
 _LONGEST_TEXT = 1 << 20
 _call_sites: dict[tuple[str, int], CallSite] = {}
 
@@ -95,6 +96,8 @@ def call_site(frame: FrameType | None) -> CallSite | None:
         key = code.co_filename, frame.f_lineno
         if site := _call_sites.get(key):
             return site
+        if code.co_filename.startswith(_COMMANDS):  # a command ran it, and no line of a user's
+            break
         if not code.co_filename.startswith(_PACKAGE):
             line = linecache.getline(*key).strip()[:200]
             return _call_sites.setdefault(key, CallSite(*key, code.co_name, line))

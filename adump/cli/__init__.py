@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import adump
-from adump.cli import convert, demo, diff, export, ls, run, show, verify
+from adump.cli import convert, demo, diff, export, ls, replay, run, show, verify
 from adump.model.errors import AdumpError, AdumpWarning
 from adump.report.text import safe
 
@@ -63,6 +63,7 @@ for _command in (
     diff.diff,
     export.export,
     ls.ls,
+    replay.replay,
     run.run,
     show.show,
     verify.verify,

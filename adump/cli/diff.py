@@ -59,13 +59,11 @@ def diff(
     paths = [actual] if expected is None else [actual, expected]
     if html:
         check_output(html, overwrite, paths)
-    functions = _references(references)
+    functions = options.references(references)
     with contextlib.ExitStack() as stack:
         dumps = [stack.enter_context(opener(path)) for path in paths]
-        if scheduler:
-            executor = stack.enter_context(executors.on_cluster(scheduler))
-        else:
-            executor = stack.enter_context(executors.local(jobs, dumps[0]))
+        workers = executors.on_cluster(scheduler) if scheduler else executors.local(jobs, dumps[0])
+        executor = stack.enter_context(workers)
         progress = stack.enter_context(_progress_bar())
         result = diffing.diff(
             *dumps, references=functions, executor=executor, progress=progress, **settings
@@ -86,18 +84,6 @@ def diff(
     if result.exit_code == 2:
         click.echo(f"adump: error: {safe(diff_view.why_not_judged(result))}", err=True)
     sys.exit(result.exit_code)
-
-
-def _references(words: tuple[str, ...]) -> dict[str, str]:
-    from adump.kernels.loading import load_module
-
-    typed = [word for word in words if "=" in word or ":" in word]
-    for word in words:
-        if word not in typed:
-            load_module(word)
-    return options.assignments(
-        "--reference", typed, "TYPE=module:function or TYPE=file.py:function"
-    )
 
 
 @contextlib.contextmanager

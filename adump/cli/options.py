@@ -76,6 +76,17 @@ def assignments(option: str, words: Iterable[str], form: str) -> dict[str, str]:
     return found
 
 
+def references(words: Sequence[str]) -> dict[str, str]:
+    """The functions that `--reference` names. A bare file or module registers its own."""
+    from adump.kernels.loading import load_module
+
+    typed = [word for word in words if "=" in word or ":" in word]
+    for word in words:
+        if word not in typed:
+            load_module(word)
+    return assignments("--reference", typed, "TYPE=module:function or TYPE=file.py:function")
+
+
 def one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise AdumpError("--json and --csv both print to standard output; choose one")

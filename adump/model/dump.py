@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
+from adump.model import notebook
 from adump.model.errors import AdumpError, suggestion
 from adump.model.operator import Operator
 from adump.model.records import TensorType
@@ -138,6 +139,13 @@ class Dump:
         rows = map(operator.attrgetter(*columns), self.ops)
         frame = pd.DataFrame(list(rows), columns=columns, dtype=object)
         return frame.assign(status=frame["status"].map(str)).convert_dtypes()
+
+    def _repr_html_(self) -> str:
+        head = Dump(self.path, self.format, self.ops[: notebook.ROWS])
+        frame = head.ops_frame()[["index", "type", "name", "status", "step"]]
+        frame["outputs"] = [", ".join(t.signature for t in op.outputs) for op in head.ops]
+        lines = [repr(self)[1:-1], self.incomplete and f"incomplete: {self.incomplete}"]
+        return notebook.table([*lines, *self.problems[:5]], frame, len(self.ops))
 
     def __repr__(self) -> str:
         return f"<Dump {str(self.path)!r}: {self.format}, {len(self.ops):,} operators>"

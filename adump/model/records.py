@@ -51,8 +51,9 @@ class Task:
     context_id: int = NO_ID
 
     def __str__(self) -> str:
-        context = "" if self.context_id == NO_ID else f", context {self.context_id}"
-        return f"device {self.device_id}, stream {self.stream_id}, task {self.task_id}{context}"
+        ids = self.device_id, self.stream_id, self.task_id, self.context_id
+        named = zip(("device", "stream", "task", "context"), ids, strict=True)
+        return ", ".join(f"{word} {number}" for word, number in named if number != NO_ID)
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,8 +40,9 @@ def statement(result: DiffResult) -> str:
     against = str(result.expected) if result.expected else "their references"
     if result.expected is None and any(op.paired_by for op in result.ops):
         against = "the other ranks"
+    checked = plural(counts[Verdict.MATCH], "operator")
     return {
-        "PASS": f"{result.actual}: {counts[Verdict.MATCH]:,} of {plural(len(result.ops), 'operator')} checked against {against}, and no fault",
+        "PASS": f"{result.actual}: no fault in {checked} checked against {against}",
         "DIFFERENT": f"{result.actual} differs from {against}, though no operator is at fault",
         "INCOMPLETE": f"no fault in what {result.actual} holds, but that is not the whole run",
         "UNPROVED": "no fault, but --strict wants every operator checked on its data",
@@ -53,7 +54,7 @@ def why_not_judged(result: DiffResult) -> str:
     if result.errors:
         return result.errors[0]
     if not result.ops:
-        return f"nothing was compared: {result.actual} has no operators{' left' * bool(result.ignored)}"
+        return f"nothing was compared: {result.actual} has no operators to judge"
     if result.counts[Verdict.UNMATCHED] == len(result.ops):
         return "nothing was compared: the dumps have no operator in common; pair some with --rules"
     if any(op.reason == "no reference" for op in result.ops):
@@ -121,19 +122,21 @@ def _in_full(result: DiffResult, op: OpResult) -> Iterator[str]:
     yield ""
 
 
-def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
-    def about(op: OpResult) -> str:
-        wrong = next((r.comparison.reason for r in op.results if r.comparison.reason), "")
-        paired = f"paired by {op.paired_by}" * bool(op.paired_by)
-        return (op.diagnosis and op.diagnosis.text) or op.reason or wrong or paired
+def detail(op: OpResult) -> str:
+    """The most telling line about an operator."""
+    wrong = next((r.comparison.reason for r in op.results if r.comparison.reason), "")
+    paired = f"paired by {op.paired_by}" * bool(op.paired_by)
+    return (op.diagnosis and op.diagnosis.text) or op.reason or wrong or paired
 
+
+def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
     rows = [
         (
             op.verdict,
             f"({op.expected_index})" if op.index is None else op.index,
             op.name,
             op.type,
-            about(op),
+            detail(op),
         )
         for op in ops[:most]
     ]

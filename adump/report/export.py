@@ -141,7 +141,7 @@ def export(found: Entries, path: Path, kind: str, overwrite: bool, inputs: list[
     if path.suffix.lower() != f".{kind}":
         files = {path / _file_name(key, t, kind): t for key, (_, t) in found.items()}
     elif len(found) == 1:
-        files = {path: tensor for _, tensor in found.values()}
+        files = {path: next(iter(found.values()))[1]}
     else:
         raise AdumpError(
             f"{path} holds one tensor, but there are {len(found)}; choose one with --op and "

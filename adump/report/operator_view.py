@@ -99,7 +99,7 @@ def _corner(tensor: Tensor) -> Key:
     return (*[0] * (rank - 2), slice(0, 3), slice(0, width))[-rank:] if rank and tensor.size else ()
 
 
-def _spelled(key: Key) -> str:
+def spelled(key: Key) -> str:
     def word(item: Any) -> str:
         if not isinstance(item, slice):
             return "..." if item is ... else str(item)
@@ -116,7 +116,7 @@ def sliced(tensor: Tensor, key: Key, most: int) -> Array:
         return tensor[key]
     except (IndexError, ValueError) as error:
         raise AdumpError(
-            f"--slice {_spelled(key)} does not fit {tensor.label}, {tensor.signature}: {error}"
+            f"--slice {spelled(key)} does not fit {tensor.label}, {tensor.signature}: {error}"
         ) from error
 
 
@@ -137,7 +137,7 @@ def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
             wide = "c16" if dtypes.is_complex(tensor.dtype_name) else "f8"
             with np.errstate(all="ignore"):
                 values = values.astype(wide) if dtypes.is_floating(tensor.dtype_name) else values
-            found["slice"], found["values"] = _spelled(key), values.tolist()
+            found["slice"], found["values"] = spelled(key), values.tolist()
     except DamageError as error:
         found["damage"] = str(error)
     found["after"] = tensor.after and _tensor_data(tensor.after, key)

@@ -23,7 +23,7 @@ _WITNESSES = 8
 
 def _rearranged(scene: Scene, kind: str, text: str, move: Callable[[Tensor], Source]) -> Proposal:
     bound = scene.trial.bound
-    return predicting(scene, kind, text, move(scene.trial.expected), bound and move(bound))
+    return predicting(scene, kind, text, move(scene.trial.expected), move(bound) if bound else None)
 
 
 def _flat_positions(box: Box, shape: tuple[int, ...]) -> Array:
@@ -173,12 +173,12 @@ def _lines(trial: Trial, worst: tuple[int, ...], axis: int, count: int) -> tuple
 
 
 def _numbers(values: Array) -> Array:
-    return np.nan_to_num(values.astype("c16" if values.dtype.kind == "c" else "f8"))
+    return np.asarray(np.nan_to_num(values.astype("c16" if values.dtype.kind == "c" else "f8")))
 
 
 def _shifts(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
     """The offset at which most of a few wrong values turn up among the expected ones."""
-    start, lines = _lines(trial, worst, axis, 4)
+    _, lines = _lines(trial, worst, axis, 4)
     length, span = trial.actual.shape[axis], len(lines.bad)
     rows, columns = np.nonzero(lines.bad)
     misses = np.zeros(span)
@@ -248,11 +248,11 @@ def _permutations(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
     """Sort the wrong slices of both sides by one projection, and pair them off."""
     length = trial.actual.shape[axis]
     yield "permuted", "permuted: reversed {along}", lambda at: length - 1 - at, range(0)
-    start, lines = _lines(trial, worst, axis, 32)
+    _, lines = _lines(trial, worst, axis, 32)
     wrong = np.flatnonzero(lines.bad.any(axis=1))
     if len(lines.bad) < length or wrong.size < 2:
         return
-    weights = np.random.default_rng(0).normal(size=lines.bad.shape[1])
+    weights = np.random.default_rng(0).normal(size=lines.bad.shape[1:])
     ours, theirs = (_numbers(side[wrong]) for side in lines[:2])
     mine, other = (
         np.argsort((side @ weights).real + (side @ weights).imag) for side in (ours, theirs)

@@ -73,7 +73,7 @@ def agree(trial: Trial, block: Judged, predicted: Array, bound: Array | None = N
     bound = None if bound is None else np.atleast_1d(bound)
     found = trial.judge(block.actual, np.atleast_1d(predicted), bound)
     near: Array = found.error <= np.minimum(2 * found.allowed, block.error / 2)
-    return near & (found.error != np.inf)
+    return np.asarray(near & (found.error != np.inf))
 
 
 def predicting(

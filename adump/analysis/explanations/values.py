@@ -35,10 +35,10 @@ def never_written(scene: Scene) -> Iterator[Proposal]:
 def constant(scene: Scene) -> Iterator[Proposal]:
     """What a buffer was filled with stays where nothing is written."""
     value = scene.wrong.actual[0]
-    if scene.location.count >= _FEWEST_ALIKE and value == value and abs(value) != np.inf:
-        if np.unique(scene.wrong.expected).size > 1:
-            text = f"never written: these elements all hold {value:.7g}"
-            yield Proposal("never written", text, lambda _, block: block.actual == value)
+    varied = np.unique(scene.wrong.expected).size > 1
+    if scene.location.count >= _FEWEST_ALIKE and varied and abs(value) < np.inf:
+        text = f"never written: these elements all hold {value:.7g}"
+        yield Proposal("never written", text, lambda _, block: block.actual == value)
 
 
 def _parts(values: Array) -> Array:
@@ -124,4 +124,6 @@ def by_reference(scene: Scene) -> Iterator[Proposal]:
             named = other.kind in other.text or other.kind == "convention"
             text = other.text if named else f"{other.kind}: {other.text}"
             if values.shape == scene.case.expected.shape:  # type: ignore[union-attr]
-                yield predicting(scene, other.kind, text, values.read, bound and bound.read)
+                yield predicting(
+                    scene, other.kind, text, values.read, bound.read if bound else None
+                )
