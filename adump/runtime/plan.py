@@ -19,17 +19,17 @@ class Plan:
 
     def __init__(self, graph: Graph) -> None:
         self.name, self.inputs, self.outputs = graph.name, dict(graph.inputs), graph.outputs
-        self.nodes = sorted(
-            graph.nodes.values(),
-            key=lambda node: INT64_MAX if node.priority is None else node.priority,
-        )
+        added = list(graph.nodes.values())
+        priorities = [INT64_MAX if node.priority is None else node.priority for node in added]
+        places = sorted(range(len(added)), key=priorities.__getitem__)
+        self.nodes = [added[place] for place in places]
         self.numbers = {node.name: number for number, node in enumerate(self.nodes)}
         self.producers = {**self.numbers, **dict.fromkeys(graph.inputs, OUTSIDE)}
         self.watchers: list[list[int]] = [[] for _ in self.nodes]
         self.pending: list[int] = []
         self.switches: dict[str, list[str]] = {}  # for each node that begins a branch
         self._declare()
-        if not self._link():
+        if not self._link(places):
             self._refuse_cycle()
         self.roots = [number for number, count in enumerate(self.pending) if not count]
         self.readers: Counter[str] = Counter()
@@ -64,8 +64,8 @@ class Plan:
                         )
                     self.switches.setdefault(name, []).append(node.name)
 
-    def _link(self) -> bool:
-        """Fill the watchers. True if all edges lead to later numbers, which rules out a cycle."""
+    def _link(self, places: list[int]) -> bool:
+        """Fill the watchers. True if each node was added after its sources, so that none loop."""
         producers, watchers, switches, forward = self.producers, self.watchers, self.switches, True
         for number, node in enumerate(self.nodes):
             count, from_outside = 0, False
@@ -78,7 +78,7 @@ class Plan:
                 elif not (watcher := watchers[producer]) or watcher[-1] != number:
                     watcher.append(number)
                     count += 1
-                    forward = forward and producer < number
+                    forward = forward and places[producer] < places[number]
             self.pending.append(int(not from_outside) if node.kernel is merge else count)
         return forward
 

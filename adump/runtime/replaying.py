@@ -81,7 +81,7 @@ def replay(
             Operators(len(source.ops), replayer.replay),
             {**source.metadata, "replay_of": source.path.name},
             source.problems,
-            source.incomplete,
+            source.incomplete and f"so was the dump that it replays, since {source.incomplete}",
             source.stopped,
         )
         write_copy(view, Path(output), indices, overwrite=overwrite)

@@ -107,6 +107,18 @@ def test_a_fixed_kernel_is_tried_on_the_failing_inputs():
         assert (kept.ops[0].status, fixed.ops[0].status) == ("failed", "ok")
 
 
+def test_a_fix_is_tried_on_the_operator_that_a_run_ended_in():
+    info = OperatorInfoBuilder("Square", "square").tensor(X, TensorType.INPUT).build()
+    with adump.capture("live.h5") as recorder, recorder.op(info):
+        Path("run.h5").write_bytes(Path("live.h5").read_bytes())
+    square = {"Square": np.square}
+    replay("run.h5", "all.h5", kernels=square)
+    replay("run.h5", "out.h5", kernels=square, ops="square")
+    assert outputs() == [(X * X).tolist()]
+    assert adump.diff("out.h5", references=square).passed
+    assert "the dump that it replays" in adump.diff("all.h5", references=square).problems[0]
+
+
 def test_a_kernel_that_still_hangs_meets_the_recorded_timeout():
     released = threading.Event()
     hang = lambda x: released.wait()  # noqa: E731
