@@ -66,8 +66,10 @@ def _dims(value: onnx.ValueInfoProto) -> list[int | str]:
 
 def _dtype(value: onnx.ValueInfoProto) -> dtypes.DType:
     if not value.type.HasField("tensor_type"):
-        kind = (value.type.WhichOneof("value") or "unknown type").removesuffix("_type")
-        raise AdumpError(f"the model's input {value.name!r} is a {kind}; adump feeds only tensors")
+        kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
+        raise AdumpError(
+            f"the model's input {value.name!r} is of {kind} type; adump feeds only tensors"
+        )
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
 
 

@@ -131,9 +131,8 @@ def _terms(op: Operator, outputs: int) -> int:
 
 
 def general(op: Operator, node: onnx_node.Node, exact: list[Array]) -> list[Expected | None]:
-    precision = operator_precision(op)
     trusted: list[Array] = []
-    if (not precision or precision.bits <= 32) and op.type not in rules.KEEP_TYPES:
+    if op.type not in rules.KEEP_TYPES:
         with contextlib.suppress(Unchecked):
             trusted = run(op, node, partial(_as_a_kernel_has_it, op))
     if op.type == "Attention" and len(exact) > 1:

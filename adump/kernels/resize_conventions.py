@@ -38,22 +38,22 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
         return
     probe = _around(at, said)
     plans = sorted(_plans(said), key=lambda plan: len(_differences(plan, said)))
-    fitting = [
-        plan
-        for plan in plans
-        if _differences(plan, said) and replace(resizing, plan=plan).fits(probe)
-    ]
-    for plan in fitting:
+
+    def fitting() -> Iterator[Plan]:
+        changed = (plan for plan in plans if _differences(plan, said))
+        return (plan for plan in changed if replace(resizing, plan=plan).fits(probe))
+
+    for plan in fitting():
         found, stated = map(_listed, zip(*_differences(plan, said), strict=True))
         text = f"matches {found}, but the operator says {stated}"
         if plan.convention in _LIBRARIES:
             text += f"; that is {_LIBRARIES[plan.convention]}"
         elif math.prod(said.shape) <= _FEW and box_shape(probe) == said.shape:
-            text += _library_that_fits(fitting, said)
+            text += _library_that_fits(fitting(), said)
         yield Alternative("convention", text, replace(resizing, plan=plan).expected())
 
 
-def _library_that_fits(fitting: list[Plan], said: Plan) -> str:
+def _library_that_fits(fitting: Iterator[Plan], said: Plan) -> str:
     for plan in fitting:
         if plan.convention in _LIBRARIES and plan.convention.mode == "nearest":
             words = _listed(tuple(word for word, _ in _differences(plan, said)))

@@ -41,10 +41,15 @@ def rounded_coordinates(convention: Convention, axis: Axis, rows: slice) -> Iter
             for factor in (step, 1 / scale):
                 yield j * factor + start
                 yield (index * float(factor) + offset).astype(real)  # fused
-    if offset not in (0, -0.5) or any(end * 1024 % 1 for end in axis.roi):
+    symmetric = convention.coordinate_transformation_mode == "half_pixel_symmetric"
+    if symmetric:
+        inexact = offset != -0.5 or math.frexp(axis.step)[0] != 0.5
+    else:
+        inexact = any(end * 1024 % 1 for end in axis.roi)
+    if inexact:
         # An offset that is itself computed can be rounded in too many ways to list.
         extent = axis.source * max(1, *map(abs, axis.roi))
-        slack = COORDINATE_ROUNDINGS * SINGLE * extent * ((index != 0) | (offset != 0))
+        slack = COORDINATE_ROUNDINGS * SINGLE * extent * ((index != 0) | (offset != 0) | symmetric)
         yield from (coordinates(convention, axis, rows) + sign * slack for sign in (-1, 1))
     elif rows.stop <= _LONGEST_RUNNING_SUM:  # Pillow adds the step again and again
         steps = np.full(rows.stop, down / up)

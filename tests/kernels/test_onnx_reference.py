@@ -77,6 +77,7 @@ CORRECT = {
     "a negative factor": ("Gemm", [normal(4, 9), normal(9, 5), normal(5)], {"alpha": -2.0}),
     "a sum that cancels": ("ReduceSum", [np.append(normal(999), -normal(999))], {}),
     "a large mean": ("LayerNormalization", [normal(8, 768) + 100, normal(768)], {}),
+    "float64": ("LayerNormalization", [normal(8, 768).astype("f8") * np.pi + 99, np.ones(768)], {}),
     "a group's mean": (
         "GroupNormalization",
         [normal(1, 4, 64, 64) - 12, normal(4), normal(4)],
@@ -124,7 +125,7 @@ def test_quantizing_may_differ_only_where_rounding_tips_a_tie(
     monkeypatch, scale, rounding, verdict
 ):
     scale = np.float32(scale)
-    x = (np.arange(250, dtype="f4") + 0.5) * scale
+    x = (np.arange(250, dtype="f4") + np.float32([[0.5], [0.495]])) * scale
     assert not np.array_equal(rounding(x, scale), np.rint(x / scale))
     spoil(monkeypatch, "QuantizeLinear", lambda _, inputs: rounding(*inputs))
     assert adump.diff(capture_node("QuantizeLinear", x, scale)).ops[0].verdict == verdict
