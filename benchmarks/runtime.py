@@ -52,7 +52,7 @@ def contenders(count):
 
 
 def main():
-    seconds = race(contenders(SMALL), rounds=15) | race(contenders(LARGE), rounds=5)
+    seconds = race(contenders(SMALL) | contenders(LARGE), rounds=7)
     cost = {key: taken / key[0] * 1e6 for key, taken in seconds.items()}
     for (count, name), taken in cost.items():
         figure(f"{count:,} nodes, {name}: per node", taken, "us")
