@@ -7,6 +7,7 @@ operator's own unit roundoff and a part in that of its accumulator.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -151,17 +152,20 @@ def _row_noise(result: Result, relative: float) -> Array:
         first -= 1
     axes = tuple(range(first, len(shape)))
     worst = np.zeros((*shape[:first], *[1] * len(axes)))
-    squares = np.zeros_like(worst)
-    typical = typical_magnitude(Tensor.of(result.exact)) or 1.0
+    norms = np.zeros_like(worst)
+    typical = cache(lambda: typical_magnitude(Tensor.of(result.exact)))
     for box in boxes(shape):
         size, error = result.size(box), result.error(box)
-        # A mask's -1e30 must not set the scale of the values beside it.
-        plain = size < max(_MASK_FROM, _MASK_RATIO * typical)
+        if size.max() >= _MASK_FROM:  # a mask's -1e30 must not set the scale of what is beside it
+            plain = size < max(_MASK_FROM, _MASK_RATIO * typical())
+            error, size = np.where(plain, error, 0), np.where(plain, size, 0)
         rows = (*box[:first], *[slice(None)] * len(axes))
-        error, size = np.where(plain, error, 0), np.where(plain, size, 0) / typical
+        error = np.broadcast_to(error, size.shape)
         worst[rows] = np.maximum(worst[rows], error.max(axes, keepdims=True))
-        squares[rows] += np.square(size).sum(axes, keepdims=True)
-    spread = typical * np.sqrt(_finite(squares) / max(math.prod(shape[first:]), 1))
+        peak = size.max(axes, keepdims=True) + np.finfo(np.float64).tiny  # squares may underflow
+        squares = np.square(size / peak).sum(axes, keepdims=True)
+        norms[rows] = np.hypot(norms[rows], peak * np.sqrt(squares))
+    spread = _finite(norms) / math.sqrt(math.prod(shape[first:]))
     # A whole row can share one rounding, such as its mean's, which the trusted kernel got right by
     # luck. The other rows tell how large that may be.
     usual = float(np.median(worst)) if worst.size else 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from adump.kernels.aten_expectations import expectations
@@ -12,7 +13,14 @@ _EPSILONS = (0.0, 1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _GELUS = {"none": "the erf form", "tanh": "the tanh approximation"}
 
 
-def mistakes(op: Operator, result: int) -> Iterator[Alternative]:
+def mistakes(op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+    """Of each kind of mistake, the one that comes nearest to the worst element."""
+    worst = complex(op.results[result][at])
+    for _, group in groupby(_alternatives(op, result), key=lambda mistake: mistake.kind):
+        yield min(group, key=lambda mistake: abs(complex(mistake.expected.values[at]) - worst))
+
+
+def _alternatives(op: Operator, result: int) -> Iterator[Alternative]:
     for kind, text, change in _misreadings(op):
         try:
             expected = expectations(replace(op, arguments={**op.arguments, **change}))[result]
@@ -37,4 +45,4 @@ def _misreadings(op: Operator) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield "mask ignored", "it matches attention without the causal mask", {"is_causal": False}
     for factor in ("alpha", "beta"):
         if given.get(factor, 1) != 1 and op.type.startswith(("aten.add", "aten.sub", "aten.badd")):
-            yield "factor ignored", f"it matches {factor}=1", {factor: 1}
+            yield f"{factor} ignored", f"it matches {factor}=1", {factor: 1}

@@ -1,5 +1,6 @@
 """The reference for PyTorch's own operators: the same operator, on the CPU, in float64."""
 
+import gc
 import importlib
 from collections.abc import Iterator, Sequence
 
@@ -21,14 +22,19 @@ class AtenReference:
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         from adump.kernels.aten_mistakes import mistakes
 
-        return mistakes(op, result)
+        return mistakes(op, result, at)
 
 
 def _need_torch() -> None:
+    collecting = gc.isenabled()
+    gc.disable()  # the collector would spend a fifth of the import on objects that all stay
     try:
         importlib.import_module("torch")
     except ImportError as error:
         raise Unchecked("its reference needs PyTorch: pip install torch") from error
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def reference_for(op: Operator) -> Reference | None:

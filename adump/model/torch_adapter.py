@@ -100,7 +100,7 @@ def to_numpy(tensor: Any) -> Array:
             with unobserved():
                 tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         if not tensor.data_ptr():
-            raise ValueError("it has no memory of its own")
+            raise ValueError("its storage was freed, or it never had any")
         return np.asarray(_Memory(tensor)).view(dtype)
 
 
