@@ -2,6 +2,7 @@
 
 import graphlib
 import random
+from statistics import median
 
 from adump.runtime import Executor, Graph
 from benchmarks.harness import figure, race
@@ -52,8 +53,10 @@ def contenders(count):
 
 
 def main():
-    seconds = race(contenders(SMALL) | contenders(LARGE), rounds=7)
-    cost = {key: taken / key[0] * 1e6 for key, taken in seconds.items()}
+    # The sizes take turns but are never alive together, or the small one would pay for collecting
+    # the large one's garbage.
+    turns = [race(contenders(SMALL), 5) | race(contenders(LARGE), 1) for _ in range(5)]
+    cost = {key: median(turn[key] for turn in turns) / key[0] * 1e6 for key in turns[0]}
     for (count, name), taken in cost.items():
         figure(f"{count:,} nodes, {name}: per node", taken, "us")
         if name != "bare":
