@@ -154,7 +154,9 @@ def _as_a_kernel_has_it(op: Operator, tensor: Tensor) -> Array:
     if op.type == "Attention":  # its scores are rounded to the inputs' type
         return native(tensor)
     values = single(tensor)
-    if op.type not in rules.CANCELLING or tensor is not op.inputs[0]:
+    centred = op.type in rules.CANCELLING and tensor is op.inputs[0]
+    grid = op.type == "GridSample" and tensor is not op.inputs[0]  # onnx.reference rounds it
+    if not (centred or (grid and op.arguments.get("mode") != "nearest")):
         return values
     ways = np.random.default_rng(0).choice(np.array([-np.inf, np.inf], "f4"), values.shape)
     return np.asarray(np.nextafter(values, ways))
