@@ -37,7 +37,13 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
     if resizing.actual.shape != said.shape:
         return
     probe = _around(at, said)
-    plans = sorted(_plans(said), key=lambda plan: len(_differences(plan, said)))
+    plans = sorted(
+        _plans(said),
+        key=lambda plan: (
+            plan.convention.mode != said.convention.mode,
+            len(_differences(plan, said)),
+        ),
+    )
 
     def fitting() -> Iterator[Plan]:
         changed = (plan for plan in plans if _differences(plan, said))
@@ -55,7 +61,10 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
 
 def _library_that_fits(fitting: Iterator[Plan], said: Plan) -> str:
     for plan in fitting:
-        if plan.convention in _LIBRARIES and plan.convention.mode == "nearest":
+        if (
+            plan.convention in _LIBRARIES
+            and plan.convention.mode == said.convention.mode == "nearest"
+        ):
             words = _listed(tuple(word for word, _ in _differences(plan, said)))
             return f"; {_LIBRARIES[plan.convention]} ({words}) fits too"
     return ""
