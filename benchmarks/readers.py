@@ -20,6 +20,7 @@ LAYOUTS = [
     ("FRACTAL_Z", "NCHW", (2048, 2048, 3, 3), 1),
     ("FRACTAL_Z", "HWCN", (3, 3, 2048, 2048), 1),
     ("FRACTAL_Z", "NCHW", (4096, 512, 3, 3), 8),
+    ("FRACTAL_Z", "NCHW", (16384, 1, 7, 7), 16384),
     ("FRACTAL_Z_3D", "NCDHW", (1024, 1024, 3, 3, 3), 1),
     ("C1HWNCoC0", "HWCN", (7, 7, 4096, 8), 1),
 ]
@@ -50,20 +51,19 @@ def listing(folder):
 
 
 def large_diff(folder):
+    """The format has no digests, so both sides are read, converted and compared in full."""
     side = 1 << 15
-    plain = cann.tensor(b"", dtype=1, format=cann.ND, shape=(side, side), size=4 << 30)
-    blocked = {"format": cann.FRACTAL_NZ, "shape": (side // 16,) * 2 + (16, 16)}
-    actual = write_sparse(
-        folder / "a" / cann.file_name(), plain | blocked | {"original": (side, side)}
-    )
-    expected = write_sparse(folder / "b" / cann.file_name(), plain)
-    with expected.open("r+b") as file:
-        file.seek(-4, os.SEEK_END)
-        file.write(np.float32(1).tobytes())
-    seconds, megabytes = measure([*ADUMP, "diff", actual, expected], codes=(1,))
-    figure(
-        "diff 4 GiB in FRACTAL_NZ against 4 GiB in ND: peak memory", megabytes, "MB", at_most=400
-    )
+    about = {"shape": (side // 16, side // 16, 16, 16), "original": (side, side)}
+    entry = cann.tensor(b"", dtype=1, format=cann.FRACTAL_NZ, size=4 << 30, **about)
+    actual, expected = cann.write(folder / cann.file_name("big"), [], [entry]), folder / "twin"
+    part = np.random.default_rng(0).random(1 << 22, np.float32)
+    with actual.open("ab") as file:
+        for _ in range(entry["size"] // part.nbytes):
+            file.write(part)
+    expected.mkdir()
+    (expected / actual.name).hardlink_to(actual)
+    seconds, megabytes = measure([*ADUMP, "diff", actual, expected, "--strict"])
+    figure("diff a 4 GiB file in FRACTAL_NZ: peak memory", megabytes, "MB", at_most=400)
     figure("  time", seconds, "s")
 
 
@@ -79,7 +79,9 @@ def conversion(folder, layout, axes, shape, groups):
     (tensor,) = adump.open(path, axes=axes or None).ops[0].inputs
     assert tensor.shape == shape
     times = race({"logical": tensor.numpy, "copy": lambda: np.fromfile(path, np.uint8)}, rounds=7)
-    name = " ".join(filter(None, ("grouped" * (groups > 1), layout, axes and f"to {axes}")))
+    name = " ".join(
+        filter(None, (f"{groups} groups of" * (groups > 1), layout, axes and f"to {axes}"))
+    )
     name = f"{name}, {math.prod(stored) >> 19} MiB of float16 / np.fromfile"
     figure(name, times["logical"] / times["copy"], "x", at_most=3)
 

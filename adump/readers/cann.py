@@ -139,8 +139,6 @@ def _tensor(
     label = f"{payload.type.word} {payload.index}"
     scratch = payload.type is TensorType.WORKSPACE
     dims: Shape = () if scratch else tuple(payload.fields.shape.dim)
-    if len(dims) > MAX_RANK:
-        payloads.checked_shape(dims, f"{path}: {label}")
     number = 0 if scratch else payload.fields.data_type
     stated = cann_types.DATA_TYPES.get(number, f"data type {number}")
     dtype = "uint8" if stated == "UINT1" else cann_types.dtype_named(stated)

@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from adump.model.errors import AdumpError, DamageError
+from adump.model.limits import MAX_RANK
 from adump.readers import payloads
 from adump.readers.kinds import NANO
 
@@ -98,6 +99,9 @@ def read_header(path: Path) -> Header:
         raise DamageError(f"{path} is not {_KIND}: its header describes nothing; copy it again")
     if count > _MOST_TENSORS:
         raise AdumpError(f"{path} has {count:,} tensors, past adump's limit of {_MOST_TENSORS:,}")
+    for tensor in (*fields.inputs, *fields.outputs):
+        if len(tensor.shape.dim) > MAX_RANK:
+            payloads.checked_shape(tensor.shape.dim, f"{path}: a tensor")
     return Header(fields, 8 + len(encoded), size)
 
 

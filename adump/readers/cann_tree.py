@@ -10,7 +10,7 @@ from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
 from adump.model.records import NO_ID, Status, Task
 from adump.readers import cann, cann_names, overflow, payloads
-from adump.readers.cann_header import read_header
+from adump.readers.cann_header import Header, read_header
 from adump.readers.cann_names import FileName, Place
 from adump.readers.kinds import Kind
 from adump.readers.overrides import Overrides
@@ -87,20 +87,23 @@ class _Tree:
                 entry = _Entry(path, place, op.task, op.rank, time, partial(replace, op))
                 self.entries.append(entry)
             return
-        op = cann.read_operator(path, name, place, self._overrides)
+        header, op = read_header(path), cann.bare_operator(name, place)
+        if self._overrides.dtypes or self._overrides.shapes:
+            cann.read_operator(path, name, place, self._overrides)  # which refuses any that misfit
         load = partial(_reload, path.absolute(), name, place, self._overrides)
-        entry = _Entry(path, place, op.task, op.rank, op.start_ns or name.time, load)
+        time = op.start_ns or cann.nanoseconds(header.fields.dump_time) or name.time
+        entry = _Entry(path, place, op.task, op.rank, time, load)
         if not known:
             where = "mapping.csv does not name it" if cann_names.is_number(original) else "renamed"
             entry.notes = (f"its type and ids were in the name of its file, {path.name}: {where}",)
         if name.type == cann_names.OVERFLOW_TYPE:
-            self._records.append((entry, self._overflows(path)))
+            self._records.append((entry, self._overflows(path, header)))
         else:
             self.entries.append(entry)
 
-    def _overflows(self, path: Path) -> list[overflow.Overflow]:
+    def _overflows(self, path: Path, header: Header) -> list[overflow.Overflow]:
         found = []
-        for payload in cann.payloads_of(path, read_header(path)):
+        for payload in cann.payloads_of(path, header):
             if payload.key.startswith("output") and payload.size:
                 length = min(payload.present, overflow.OLD_RECORD_BYTES)
                 try:

@@ -6,23 +6,26 @@ blocks and the last counts within a block, and copies them out a cache-sized par
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from adump.model.blocks import BLOCK_ELEMENTS, Box, Shape, box_shape, boxes, c_strides
+from adump.model.blocks import BLOCK_ELEMENTS, Box, Shape, box_shape, boxes, c_strides, whole
 from adump.model.dtypes import Array, DType
 from adump.model.records import Layout
-from adump.model.sources import Source, StridedSource
+from adump.model.sources import ArraySource, Source, StridedSource
 from adump.model.tensor import Tensor
 from adump.model.threads import in_parallel
 from adump.readers.overrides import ANY, AXIS_ORDERS
-from adump.readers.payloads import Read, is_possible, with_note
+from adump.readers.payloads import is_possible, strided, with_note
 
 _ROWS = 16  # the height of a fractal
-_PART_BYTES = 1 << 19
+_PART_BYTES = 1 << 20
+_HELD_BYTES = 4 << 20
 _ORDERS_2D = ("NCHW", "NHWC", "HWCN", "CHWN", "CHW", "HWC", "NC", "CN", "C")
 _ORDERS_3D = ("NCDHW", "NDHWC", "DHWCN", "DHWNC")
 
@@ -130,7 +133,7 @@ def _plan(stored: Shape, layout: Layout) -> _Plan | None:
 
 def _convert(stored: Tensor, layout: Layout) -> Tensor:
     def seen_with(strides: Shape) -> StridedSource:
-        return StridedSource(_bytes_of(stored), stored.dtype_name, strides, stored.big_endian)
+        return strided(_bytes_of(stored), stored.dtype_name, strides, stored.big_endian)
 
     source: Source
     if layout.format == layout.axes:
@@ -141,7 +144,8 @@ def _convert(stored: Tensor, layout: Layout) -> Tensor:
     else:
         plan = _plan(stored.shape, layout)
         assert plan is not None
-        source = _Unblocked(seen_with(c_strides(plan.lengths)), plan, layout.shape, stored.dtype)
+        seen = seen_with(c_strides(plan.lengths))
+        source = _Unblocked(seen, plan, layout.shape, stored.dtype, _PART_BYTES)
         # The strides only tell those who walk the tensor which boxes are cheap to read. Where a
         # box cannot span a whole block of channels, it had better span all the channels.
         order = [axis for axis in plan.order if axis is not None]
@@ -164,16 +168,16 @@ def _strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(steps[order.index(axis)] for axis in range(len(shape)))
 
 
-def _bytes_of(stored: Tensor) -> Read:
+def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
     """Reads the stored tensor's bytes as they would lie in C order."""
     source = stored.source
     if isinstance(source, StridedSource) and source.strides == c_strides(stored.shape):
-        return lambda start, stop: np.frombuffer(source.read(start, stop), np.uint8)
+        return source.read
 
     @cache
     def everything() -> Array:  # a program gave the builder a device form that was itself a view
         read = source.stored if isinstance(source, StridedSource) else stored.read
-        array = np.ascontiguousarray(read(tuple(slice(0, length) for length in stored.shape)))
+        array = np.ascontiguousarray(read(whole(stored.shape)))
         return array.reshape(-1).view(np.uint8)
 
     return lambda start, stop: everything()[start:stop].copy()
@@ -185,13 +189,41 @@ class _Unblocked:
     plan: _Plan
     shape: Shape
     dtype: DType
+    part_bytes: int
 
     def __call__(self, box: Box, /) -> Array:
         result = np.empty(box_shape(box), self.dtype)
-        if result.size:
-            for _ in in_parallel(self._copy, self._parts(result, box)):
-                pass
+        set_bytes = math.prod(self.plan.lengths[1:]) * self.dtype.itemsize
+        if not result.size:
+            return result
+        if self.plan.merged > 1 and set_bytes <= _HELD_BYTES:
+            count, (_, side, per_set) = _HELD_BYTES // set_bytes, self._sets(box)
+            end = _ceil(side.stop, per_set)
+            sets = (
+                slice(at, min(at + count, end)) for at in range(side.start // per_set, end, count)
+            )
+            work = in_parallel(partial(self._copy_sets, result, box), sets)
+        else:
+            work = in_parallel(self._copy, self._parts(result, box))
+        for _ in work:
+            pass
         return result
+
+    def _sets(self, box: Box) -> tuple[int, slice, int]:
+        """The axis of output channels, the box's side along it, and how many make one set."""
+        axis = self.plan.order[-1] or 0
+        return axis, box[axis], self.shape[axis] // self.plan.groups * self.plan.merged
+
+    def _copy_sets(self, result: Array, box: Box, sets: slice) -> None:
+        """Small groups, as depthwise weights have, share their fractals: read those only once."""
+        axis, side, per_set = self._sets(box)
+        held, first = self.stored((sets, *whole(self.plan.lengths[1:]))), sets.start * per_set
+        low, high = max(first, side.start), min(sets.stop * per_set, side.stop)
+        target = result[(*[slice(None)] * axis, slice(low - side.start, high - side.start))]
+        shifted = (*box[:axis], slice(low - first, high - first), *box[axis + 1 :])
+        inner = replace(self, stored=ArraySource(held), part_bytes=sys.maxsize)
+        for part in inner._parts(target, shifted):
+            inner._copy(part)
 
     def _parts(self, result: Array, box: Box) -> Iterator[tuple[Array, Box]]:
         """Views that cover `result`, each with the stored box that fills it."""
@@ -205,7 +237,7 @@ class _Unblocked:
                 origin = (*corner[:at], block, *corner[at + 1 :], lane)
                 padding = plan.lengths[-1] / view.shape[-1]
                 padding *= _ROWS / min(view.shape[-2], _ROWS) if plan.fractal else 1
-                elements = max(int(_PART_BYTES / self.dtype.itemsize / padding), 1)
+                elements = max(int(self.part_bytes / self.dtype.itemsize / padding), 1)
                 for part in boxes(view.shape, elements=elements):
                     sides = zip(part, origin, strict=True)
                     yield view[part], tuple(slice(s.start + o, s.stop + o) for s, o in sides)

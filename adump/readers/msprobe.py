@@ -25,6 +25,7 @@ _MODULE = re.compile(
     r"\.(?P<phase>forward|backward|parameters_grad)(\.[0-9]+)?"
 )
 _API = re.compile(r"(?P<type>.+)\.[0-9]+\.(?P<phase>forward|backward)")
+_UNINITIALISED = re.compile(r"\.(new_)?empty(_like|_strided|_with_format)?\.[0-9]+\.forward$")
 _FRAME = re.compile(r"File (.{0,4096}?), line ([0-9]{1,9}), in ([^,\n]*),?\s*(.*)", re.DOTALL)
 _FRAMEWORK = re.compile(r"-packages/(torch|torch_npu|mindspore)/|/msprobe/")
 
@@ -79,6 +80,7 @@ def open_msprobe(root: Path, files: Sequence[Path], problems: list[str]) -> Dump
             parent=None if call.parent is None else starts[at] + call.parent,
             call_site=_call_site(content.stacks, call.name),
             module=call.module,
+            context={"computes": False} if _UNINITIALISED.search(call.name) else {},
         )
         try:
             return read_record(op, content.records[call.name], path.parent)

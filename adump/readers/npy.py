@@ -8,9 +8,9 @@ import threading
 import warnings
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,17 @@ def unread(why: str) -> Tensor:
 
 def read_npy(path: Path, given: str | None = None) -> Tensor:
     with payloads.opened(path) as file:
-        tensor = _tensor(path, file.read(0, _HEADER_BYTES), file.size, FileBytes(path), given)
+        tensor = _tensor(
+            path, file.read(0, _HEADER_BYTES), file.size, partial(FileBytes, path), given
+        )
     if not tensor.has_data:
         raise AdumpError(f"{path} cannot be read: {tensor.note}; save a numeric array")
     return tensor
 
 
-def _tensor(what: object, start: bytes, size: int, read: Read, given: str | None) -> Tensor:
+def _tensor(
+    what: object, start: bytes, size: int, read_from: Callable[[int], Read], given: str | None
+) -> Tensor:
     stream = io.BytesIO(start)
     header: Any = np.lib.format
     with payloads.parsing(what, "a .npy array"), warnings.catch_warnings(action="ignore"):
@@ -80,7 +84,7 @@ def _tensor(what: object, start: bytes, size: int, read: Read, given: str | None
         if note:  # the last axis is one element's bytes
             strides = (*(step * shape[-1] for step in strides[:-1]), 1)
     return payloads.dense_tensor(
-        lambda start, stop: read(address + start, address + stop),
+        read_from(address),
         name,
         shape,
         strides,
@@ -104,7 +108,9 @@ def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str,
             member = _Member.find(path, info)
             with member.stream() as stream:
                 start = stream.read(_HEADER_BYTES)
-            tensors[key] = _tensor(member.what, start, info.file_size, member, overrides.dtype(key))
+            tensors[key] = _tensor(
+                member.what, start, info.file_size, member.read_from, overrides.dtype(key)
+            )
         except AdumpError as error:
             problems.append(str(error))
     return tensors
@@ -141,7 +147,10 @@ class _Member:
             file.seek(self.packed.address)
             yield zipfile.ZipExtFile(file, "r", self.info)
 
-    def __call__(self, start: int, stop: int) -> Array:
+    def read_from(self, address: int) -> Read:
+        return lambda start, stop: self._read(address + start, address + stop)
+
+    def _read(self, start: int, stop: int) -> Array:
         with self.lock:
             if self.info.compress_type == zipfile.ZIP_DEFLATED:
                 return _inflated(self).read(start, stop)

@@ -2,13 +2,16 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from adump.model import dtypes
-from adump.model.blocks import Shape, c_strides
+from adump.model.blocks import Box, Shape, box_shape, c_strides, memory_order
 from adump.model.dtypes import Array
 from adump.model.dump import Operators
 from adump.model.errors import AdumpError, DamageError
@@ -20,6 +23,8 @@ from adump.storage.files import InputFile
 
 # Deflate cannot expand its input further, so a file's size bounds what it may claim to hold.
 MAX_INFLATION = 1032
+_GAP_BYTES = 256
+_RUN_BYTES = 1 << 30  # a longer read may come back short
 
 Read = Callable[[int, int], Array]
 Loader = Callable[[], Operator]
@@ -38,6 +43,52 @@ class FileBytes:
     def __call__(self, start: int, stop: int) -> Array:
         with opened(self.path) as file:
             return file.read_array(self.address + start, stop - start)
+
+    def gather(self, starts: Sequence[int], length: int) -> Array:
+        """A row of `length` bytes from each of `starts`."""
+        rows = np.empty((len(starts), length), np.uint8)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                fd, base = file.fileno(), self.address
+                pairs = zip(rows, starts, strict=True)
+                done = sum([os.preadv(fd, [row], base + start) for row, start in pairs])
+        except OSError as error:
+            raise AdumpError(f"cannot read {self.path}: {error.strerror}") from error
+        if done != rows.size:
+            raise DamageError(f"{self.path} was cut short while it was being read")
+        return rows
+
+
+class _FileSource(StridedSource):
+    """Reads all the separate runs of a tile in one opening of the file."""
+
+    read: FileBytes
+
+    def stored(self, box: Box) -> Array:
+        dtype = dtypes.stored_dtype(self.dtype_name)
+        shape, steps = box_shape(box), [stride * dtype.itemsize for stride in self.strides]
+        outer, span, wanted = list(memory_order(steps)), dtype.itemsize, dtype.itemsize
+        while outer:  # a run takes in the fastest axes, for as long as it wastes few bytes
+            reach = span + (shape[outer[-1]] - 1) * steps[outer[-1]]
+            if reach > 2 * wanted * shape[outer[-1]] + _GAP_BYTES:
+                break
+            span, wanted = reach, wanted * shape[outer.pop()]
+        if not outer or not all(shape) or span > _RUN_BYTES:
+            return StridedSource.stored(self, box)
+        starts = np.array([sum(side.start * step for side, step in zip(box, steps, strict=True))])
+        packed = span
+        for axis in reversed(outer):
+            starts = np.add.outer(np.arange(shape[axis]) * steps[axis], starts).ravel()
+            steps[axis], packed = packed, packed * shape[axis]
+        rows = self.read.gather(starts.tolist(), span)
+        return np.ndarray(
+            shape, dtype.newbyteorder(">") if self.big_endian else dtype, rows, 0, steps
+        )
+
+
+def strided(read: Read, dtype: str, strides: Shape, big_endian: bool = False) -> StridedSource:
+    kind = _FileSource if isinstance(read, FileBytes) else StridedSource
+    return kind(read, dtype, strides, big_endian)
 
 
 @contextlib.contextmanager
@@ -101,9 +152,7 @@ def dense_tensor(
     read: Read, dtype: str, shape: Shape, strides: Shape | None = None, **fields: Any
 ) -> Tensor:
     """A tensor whose bytes follow one another without gaps, in C order if there are no strides."""
-    source = StridedSource(
-        read, dtype, strides or c_strides(shape), fields.get("big_endian", False)
-    )
+    source = strided(read, dtype, strides or c_strides(shape), fields.get("big_endian", False))
     return Tensor(dtype, shape, source, strides=strides, **fields)
 
 

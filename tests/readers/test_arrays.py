@@ -111,6 +111,19 @@ def test_a_large_compressed_member_is_read_in_any_order():
             np.testing.assert_array_equal(tensor[part], array[part])
 
 
+@pytest.mark.parametrize(("order", "dtype"), [("C", "<i4"), ("F", ">i4")])
+def test_tiles_of_an_array(order, dtype):
+    array = np.arange(9 * 40 * 300).reshape(9, 40, 300).astype(dtype, order=order)
+    np.save("a.npy", array)
+    tensor, random = outputs("a.npy")["a"], np.random.default_rng(0)
+    for _ in range(100):
+        box = tuple(slice(*sorted(random.choice(n + 1, 2))) for n in array.shape)
+        np.testing.assert_array_equal(tensor[box], array[box], strict=True)
+    os.truncate("a.npy", 9000)
+    with pytest.raises(AdumpError, match="cut short"):
+        tensor[-2:, :, -2:]
+
+
 def test_objects_and_text_are_not_loaded():
     np.savez("a.npz", x=X, objects=np.array([{}]), text=np.array("words"))
     found = outputs("a.npz")

@@ -51,8 +51,10 @@ def test_every_element_is_where_the_formula_puts_it(layout, axes, shape, groups,
     assert tensor.stored.numpy().tobytes() == entry["data"]
     assert tensor.layout == Layout(layout, shape, axes, groups)
     monkeypatch.setattr(layouts, "_PART_BYTES", 1 << 14)
+    tensor = read(entry, axes=axes if len(axes) > 3 else None)
     random = np.random.default_rng(0)
-    for _ in range(6):
+    for held in (0, 20_000, 50_000) * 2:
+        monkeypatch.setattr(layouts, "_HELD_BYTES", held)
         box = tuple(slice(*sorted(random.choice(n + 1, 2, replace=False))) for n in shape)
         np.testing.assert_array_equal(tensor[box], array[box], strict=True)
 
