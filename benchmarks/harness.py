@@ -19,14 +19,18 @@ print(time.perf_counter() - start, usage.ru_maxrss, os.waitstatus_to_exitcode(st
 """
 
 
-def race(contenders, rounds=5, between=None):
-    """Each function's median seconds. They take turns, so that noise hits all of them alike."""
+def race(contenders, rounds=5, between=None, pause=0.0):
+    """Each function's median seconds. They take turns, so that noise hits all of them alike.
+
+    `between` runs after each turn, and `pause` lets the last one's threads stop spinning.
+    """
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
             start = time.perf_counter()
             function()
             times[name].append(time.perf_counter() - start)
+            time.sleep(pause)
             if between:
                 between()
     return {name: statistics.median(taken) for name, taken in times.items()}

@@ -171,7 +171,7 @@ class Judge:
             return evidence
         own = self._alone(op, partner)
         evidence.error = own.error
-        if own.result.verdict is Verdict.FAULT:
+        if own.result.verdict is Verdict.FAULT and not _only_nonfinite(own.result, inputs):
             if not within or self._alone(partner, op).result.verdict is not Verdict.FAULT:
                 own.result.notes += changes
                 evidence.result = own.result
@@ -194,6 +194,18 @@ class Judge:
             result.verdict = Verdict.MATCH
             result.notes += ("they differ, but both are within the reference's bound",)
         return evidence
+
+
+def _only_nonfinite(own: OpResult, inputs: list[tuple[Tensor, Comparison]]) -> bool:
+    """Whether it was handed NaN or infinity that its partner was not, and is wrong only in what it
+    made of them: x + (y - x) and y are the same formula until x is infinite."""
+    handed = any(comparison.max_abs_error == math.inf for _, comparison in inputs)
+    wrong = [result.comparison for result in own.results if not result.comparison.passed]
+    return handed and all(
+        c.max_abs_error == math.inf
+        and (c.mismatched or 0) <= (c.expected_nan or 0) + (c.expected_inf or 0)
+        for c in wrong
+    )
 
 
 def _weigh(

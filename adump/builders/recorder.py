@@ -232,6 +232,8 @@ class Recorder:
         if entry := launch.entry:
             launch.entry = None
             self._registry.settle(entry, launch)
+        elif self._flight:  # it has copies, and must not keep the program's tensors alive too
+            launch.tensors, launch.info = (), replace(launch.info, tensors=())
 
     def _after_fork(self) -> None:
         if self._sink:
@@ -271,7 +273,7 @@ class Recorder:
         if self._sink:
             self._sink.annotate({"versions": environment.versions()})
             self._sink.close()
-        if not self._recorded:
+        if not self._recorded and not (self._sink and self._sink.stopped):
             warn(f"{self.path} recorded nothing: {self._why_nothing()}")
 
     def _why_nothing(self) -> str:

@@ -65,6 +65,9 @@ def typical_magnitude(tensor: Tensor) -> float:
         wide = np.complex128 if "complex" in tensor.dtype_name else np.float64
         sizes = np.unique(np.abs(values.astype(wide)))
         sizes = sizes[np.isfinite(sizes)]
+        sampled = sizes.size and values.size < tensor.size
+        if sampled and sizes[0] >= _MASK_FROM and _clustered(sizes):
+            return 0.0  # the sample may have met nothing but the mask
         if sizes.size > 1 and sizes[-1] >= _MASK_FROM:
             gaps = (sizes[1:] >= _MASK_FROM) & (sizes[1:] / _MASK_GAP > sizes[:-1])
             for cut in np.flatnonzero(gaps) + 1:

@@ -49,10 +49,10 @@ def boxes(
         if grown == sides[axis]:
             break
         sides[axis] = grown
-    order = orders[0]
-    for corner in itertools.product(*(range(0, shape[axis], sides[axis]) for axis in order)):
-        starts = dict(zip(order, corner, strict=True))
-        yield tuple(
-            slice(starts[axis], min(starts[axis] + sides[axis], length))
-            for axis, length in enumerate(shape)
-        )
+    counts = [-(-length // side) for length, side in zip(shape, sides, strict=True)]
+    for number in range(math.prod(counts)):  # itertools.product would first list every range
+        box = list(whole(shape))
+        for axis in reversed(orders[0]):
+            number, at = divmod(number, counts[axis])
+            box[axis] = slice(at * sides[axis], min((at + 1) * sides[axis], shape[axis]))
+        yield tuple(box)

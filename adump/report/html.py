@@ -1,6 +1,7 @@
 """A diff as one self-contained page."""
 
 import base64
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,10 @@ def _table(ops: Sequence[OpResult]) -> dict[str, Any]:
     def texts(cells: list[str]) -> dict[str, Any]:
         distinct = {cell: at for at, cell in enumerate(dict.fromkeys(cells))}
         safe = [text.safe(cell) for cell in distinct]
-        weight = 1 if all(cell.isascii() for cell in safe) else 4
-        width = min(max(_TEXT_BYTES // (weight * len(distinct) or 1), 12), 300)
+        weight = len(json.dumps(safe)) / (
+            sum(map(len, safe)) + 4 * len(safe) or 1
+        )  # bytes a letter
+        width = int(min(max(_TEXT_BYTES / (weight * len(safe) or 1), 6), 300))
         return {
             "words": [text.clip(cell, width) for cell in safe],
             "rows": [distinct[c] for c in cells],

@@ -5,10 +5,10 @@ from adump.analysis.explanations.scene import Explainer
 
 # The first proposal that accounts for the errors is reported, so the more telling come first.
 EXPLAINERS: tuple[Explainer, ...] = (
+    values.by_reference,
     values.never_written,
     values.out_of_range,
     values.signs_and_parts,
-    values.by_reference,
     values.scaled,
     movement.transposed,
     movement.moved,

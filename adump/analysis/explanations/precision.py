@@ -80,7 +80,7 @@ def rounded(scene: Scene) -> Iterator[Proposal]:
             which = "the inputs are" if chosen is every else f"input {chosen[0]} is"
             shown = _ALIKE if name == "float16" else _NAMES[name]
             text = f"computed in lower precision: {which} rounded to {shown}"
-            if expected and expected.values.shape == op.results[scene.case.position].shape:
+            if expected and scene.covers(expected.values):
                 yield predicting(scene, KIND, text, expected.values.read)
 
 
@@ -98,6 +98,9 @@ def noise(scene: Scene) -> Iterator[Proposal]:
         return
     size = np.linalg.norm(error) / np.linalg.norm(due)
     for name in _narrower(scene):
-        if name != "tf32" and 0.2 < size / dtypes.precision(name).unit <= 1.6:
+        if (
+            name in ("bfloat16", "float16", "float32")
+            and 0.2 < size / dtypes.precision(name).unit <= 1.6
+        ):
             shown = _ALIKE if name == "float16" else _NAMES[name]
             yield _within(scene, f"the errors are noise of the size that {shown} makes", name, 16)

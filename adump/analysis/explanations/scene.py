@@ -13,6 +13,7 @@ from adump.model.blocks import Box
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.sources import Source
+from adump.model.tensor import Tensor
 
 _MOST_SAMPLED_BOXES = 4
 
@@ -34,6 +35,10 @@ class Scene:
         return Judged(
             *(np.concatenate([block[at][block.bad] for block in blocks]) for at in range(5))
         )
+
+    def covers(self, values: Tensor) -> bool:
+        """Whether `values` could stand in for the expected tensor."""
+        return self.case.expected is not None and values.shape == self.case.expected.shape
 
     def word(self, axis: int) -> str:
         word = axis_word(self.axes, axis, len(self.location.shape))

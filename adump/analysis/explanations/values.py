@@ -123,7 +123,7 @@ def by_reference(scene: Scene) -> Iterator[Proposal]:
             values, bound = other.expected.values, other.expected.bound
             named = other.kind in other.text or other.kind == "convention"
             text = other.text if named else f"{other.kind}: {other.text}"
-            if values.shape == scene.case.expected.shape:  # type: ignore[union-attr]
+            if scene.covers(values):
                 yield predicting(
                     scene, other.kind, text, values.read, bound.read if bound else None
                 )

@@ -1,0 +1,60 @@
+"""The interpolation kernel against torch.bmm, and the memory of diffing the largest legal call."""
+
+import numpy as np
+import torch
+
+import adump
+from adump.kernels import interp_with_coeff
+from benchmarks.harness import ADUMP, figure, measure, race, scratch
+
+
+def operands(subcarriers):
+    rng = np.random.default_rng(0)
+    shapes = (1024, 4, 2 * subcarriers), (1024, 10, 8)
+    return [rng.standard_normal(shape, np.float32).view(np.complex64) for shape in shapes]
+
+
+def speed():
+    x, coefficient = operands(3276)
+    out = np.zeros((1024, 10, 3276), np.complex64)
+    tensors = [torch.from_numpy(array) for array in (coefficient, x, out)]
+    taken = race(
+        {
+            "adump": lambda: interp_with_coeff(x, coefficient, out),
+            "torch.bmm": lambda: torch.bmm(*tensors[:2], out=tensors[2]),
+            "np.matmul": lambda: np.matmul(coefficient, x, out=out),
+            "adump, allocating": lambda: interp_with_coeff(x, coefficient),
+            "torch.bmm, allocating": lambda: torch.bmm(*tensors[:2]),
+        },
+        rounds=15,
+        pause=0.2,
+    )
+    for name, seconds in taken.items():
+        figure(f"[1024, 4, 3276], L = 10: {name}", seconds * 1e3, "ms")
+    for way in ("", ", allocating"):
+        ratio = taken[f"adump{way}"] / taken[f"torch.bmm{way}"]
+        figure(f"adump over torch.bmm{way}", ratio, "x", at_most=1.15)
+
+
+def memory():
+    x, coefficient = operands(32_760)
+    with scratch() as folder:
+        for name, code in (("correct", 0), ("faulty", 1)):
+
+            @adump.record("InterpByCoeff")
+            def kernel(x, coefficient, unwritten=code):
+                out = np.zeros((1024, 10, 32_760), np.complex64)
+                rows = slice(0, 1024 - 24 * unwritten)
+                np.matmul(coefficient[rows], x[rows], out=out[rows])
+                return out
+
+            with adump.capture(folder / "run.h5", overwrite=True):
+                kernel(x, coefficient)
+            seconds, peak = measure([*ADUMP, "diff", folder / "run.h5"], codes=[code])
+            figure(f"diff of [1024, 4, 32760], L = 10, {name}: time", seconds, "s")
+            figure(f"diff of [1024, 4, 32760], L = 10, {name}: peak", peak, "MB", at_most=500)
+
+
+if __name__ == "__main__":
+    speed()
+    memory()

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import adump
+from tests.support.dumps import info, normal, verdicts, write
+
+X, W = normal(0, 8, 4096), normal(1, 4096, 8)
+
+
+def test_a_reference_gets_wide_inputs_and_the_arguments():
+    seen = []
+
+    @adump.reference("Axpy")
+    def axpy(alpha, a, pair, *, bias):
+        seen.append((alpha, a.dtype, pair[1].dtype, bias))
+        return alpha * a + pair[0][pair[1]] + bias
+
+    @adump.record("Axpy")
+    def kernel(scale, x, table, bias=1, unused=None):
+        return scale * x + table[0][table[1]] + bias
+
+    with adump.capture("a.h5"):
+        kernel(2.5, X[0, :3], [X[1], np.int32([5, 6, 7])], bias=4)
+    assert adump.diff("a.h5").passed
+    assert seen[0] == (2.5, np.float64, np.int32, 4)
+
+
+def test_builder_attributes_go_by_name_and_cannot_be_shadowed_by_a_tensor():
+    write("a.h5", info("a", [X], [X * 3], "Scale", factor=3, other=1))
+    assert adump.diff("a.h5", references={"Scale": lambda x, factor=1: x * factor}).passed
+    assert not adump.diff("a.h5", references={"Scale": lambda x: x}).passed
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_no_tolerance_is_needed(scale):
+    x = X * np.float32(scale)
+    outputs = [
+        x @ W,
+        np.cumsum(x[:, :, None] * W, axis=1, dtype="f4")[:, -1],  # term by term
+        x @ W * np.float32(1.0002),
+        x.astype(ml_dtypes.bfloat16).astype("f4") @ W,
+        x[:, :-1] @ W[:-1],
+    ]
+    write("a.h5", *(info("mm", [x, W], [y], "MatMul") for y in outputs))
+    result = adump.diff("a.h5", references={"MatMul": np.matmul})
+    assert verdicts(result) == ["match"] * 2 + ["fault"] * 3
+    assert result.ops[3].diagnosis.text.endswith("input 0 is rounded to bfloat16")
+    assert verdicts(adump.diff("a.h5", references={"MatMul": np.matmul}, rtol=1e-3))[2] == "match"
+    assert (
+        verdicts(adump.diff("a.h5", references={"MatMul": np.matmul}, rtol=0, atol=0))[0] == "fault"
+    )
+
+
+def test_kernels_that_work_in_place():
+    @adump.record("Relu")
+    def relu(x, skip):
+        if not skip:
+            np.maximum(x, 0, out=x)
+
+    with adump.capture("a.h5"):
+        relu(X[0].copy(), False)
+        relu(np.abs(X[0]), True)
+        relu(X[0].copy(), True)
+    result = adump.diff("a.h5", references={"Relu": lambda x: np.maximum(x, 0)})
+    assert verdicts(result) == ["match", "match", "fault"]
+
+
+def test_integers_are_exact_and_every_output_counts():
+    big = np.int64([10**9])
+    write("a.h5", *(info("a", [big], outputs, "T") for outputs in ([big], [big + 1], [big, big])))
+    for reference in (lambda x: x, lambda x: x * 1.0):
+        result = adump.diff("a.h5", references={"T": reference}, rtol=0.1)
+        assert verdicts(result) == ["match", "fault", "fault"]
+    assert verdicts(adump.diff("a.h5", references={"T": lambda x: (x, x)}))[::2] == [
+        "fault",
+        "match",
+    ]
+
+
+@pytest.mark.parametrize(
+    "spec", ["Neg=refs.py:negate", "Neg=refs:negate", "Neg=numpy:negative", "refs.py"]
+)
+def test_references_on_the_command_line(cli, spec):
+    Path("refs.py").write_text("import adump\n@adump.reference('Neg')\ndef negate(x): return -x")
+    write("a.h5", info("a", [X], [-X], "Neg"), info("b", [X], [X], "Neg"), info("c"))
+    found = cli("diff", "a.h5", "--reference", spec, "--json").json
+    assert [op["verdict"] for op in found["ops"]] == ["match", "fault", "unchecked"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("Neg=none.py:f", "none.py does not exist"),
+        ("Neg=nonesuch:f", "No module named 'nonesuch'"),
+        ("Neg=refs.py:boon", "Did you mean 'boom'"),
+        ("Neg=refs.py", "names no function"),
+        ("refs.py:boom", "TYPE=module:function"),
+        ("Nge=numpy:negative", "Did you mean 'Neg'"),
+        ("Neg=refs.py:boom", "raised ZeroDivisionError"),
+        ("Neg=refs.py:two", "it needs 'y'"),
+    ],
+)
+def test_a_bad_reference_is_never_a_pass(cli, spec, words):
+    Path("refs.py").write_text("def boom(x): 1 / 0\ndef two(x, y): return x")
+    both = np.ones((1, 2, 2), "c8")
+    write("a.h5", info("a", [X], [-X], "Neg"), info("b", [both] * 2, [both * 2], "InterpByCoeff"))
+    outcome = cli("diff", "a.h5", "--reference", spec)
+    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
+    assert words in outcome.err
