@@ -20,6 +20,16 @@ _OVERWRITING = {
 }
 # Their schemas do not admit that training updates the running statistics.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+# The positions of results that a backend saves for its own backward pass, partly unwritten.
+_SCRATCH = {
+    **dict.fromkeys(("mkldnn_rnn_layer", "cudnn_batch_norm", "_batch_norm_with_update"), (3,)),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), (3, 4)),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), (1, 2, 3)),
+    **dict.fromkeys(("log_sigmoid_forward", "_ctc_loss"), (1,)),
+    "_scaled_dot_product_flash_attention": (6, 7, 8),
+    "_scaled_dot_product_cudnn_attention": (6, 7, 8),
+    "_scaled_dot_product_efficient_attention": (2, 3),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +62,8 @@ class Schema:
         # Backends differ in what they leave in a gradient that nobody asked for.
         wanted = arguments.get("output_mask")
         for position, (name, value) in enumerate(zip(self.returns, values, strict=False)):
-            if not isinstance(wanted, list) or position >= len(wanted) or wanted[position]:
+            unwanted = isinstance(wanted, list) and position < len(wanted) and not wanted[position]
+            if not unwanted and position not in _SCRATCH.get(self.base, ()):
                 yield from named_leaves(name, value)
         for name in self.written:
             yield from named_leaves(name, arguments.get(name))

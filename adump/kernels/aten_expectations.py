@@ -21,8 +21,6 @@ from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
-# What backends save for their own backward pass, each in a form of its own.
-_PRIVATE = {("log_sigmoid_forward", "buffer"), ("_batch_norm_with_update", "result3")}
 _SOURCES = ("grad_output", "source", "values", "src")
 
 
@@ -36,11 +34,25 @@ def expectations(op: Operator) -> list[Expected | None]:
             made = runs.native if call.family is Family.EXACT else runs.exact
             if missing := made.keys() - {tensor.name for tensor in op.results}:
                 raise Violation(f"it did not return its {min(missing)}")
+            _check_width(call)
             return [runs.expected(position, tensor) for position, tensor in enumerate(op.results)]
         # A stranger's arguments may be of any kind, and not only of a kind that PyTorch refuses.
         except (*REFUSALS, AttributeError, KeyError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise Unchecked(f"it cannot be run again on the CPU: {cause}") from error
+
+
+def _check_width(call: Call) -> None:
+    """A result narrower than every input would otherwise buy itself a wider bound."""
+    op, chosen = call.op, call.arguments.get("dtype") or call.arguments.get("input_dtype")
+    given = operator_precision(replace(op, outputs=(), precision=""))
+    if given is None or chosen or call.schema.mutated or call.family is Family.EXACT:
+        return
+    for tensor in op.outputs:
+        floating = dtypes.is_floating(tensor.dtype_name)
+        narrower = floating and dtypes.precision(tensor.dtype_name).bits < min(given.bits, 32)
+        if narrower and not any("float8" in other.dtype_name for other in op.inputs):
+            raise Violation(f"its {tensor.label} is {tensor.dtype_name}, narrower than its inputs")
 
 
 class _Runs:
@@ -77,7 +89,7 @@ class _Runs:
         rounds = call.family is not Family.EXACT and dtypes.is_floating(actual.dtype_name)
         values = (self.exact if rounds else self.native).get(name)
         # Batch norm's saved statistics are empty on the CPU outside training, but not elsewhere.
-        if values is None or (call.base, name) in _PRIVATE or (position and not values.size):
+        if values is None or (position and not values.size):
             return None
         if values.shape != actual.shape or not values.size:
             return Expected(Tensor.of(values))

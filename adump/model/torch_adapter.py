@@ -106,6 +106,8 @@ def to_numpy(tensor: Any) -> Array:
 
 def describe(tensor: Any) -> tuple[str, tuple[int, ...], str]:
     with torch._C.DisableTorchFunction():
+        if tensor.is_nested:
+            raise ValueError("it is a nested tensor")
         shape = tuple(tensor.shape)
         if not all(type(length) is int for length in shape):
             raise ValueError("its shape is symbolic")

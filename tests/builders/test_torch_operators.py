@@ -150,6 +150,12 @@ def test_uninitialised_memory_leaves_no_trace():
     assert adump.diff("0.h5", "1.h5", strict=True).passed
 
 
+def test_a_backends_partly_unwritten_workspace_is_no_result():
+    lstm, x = nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    with captured(lambda: lstm(x)) as dump:
+        assert all(tensor.dtype_name != "uint8" for op in dump.ops for tensor in op.outputs)
+
+
 def test_views_store_no_data_and_a_transposed_weight_is_stored_once():
     weight, x = torch.randn(512, 512), torch.randn(1, 512)
     with captured(lambda: (x @ weight, x @ weight.t(), weight[::2])) as dump:
@@ -256,6 +262,20 @@ def test_adumps_own_reading_is_not_recorded():
     x = torch.tensor([1j]).conj()
     with captured(lambda: (adump.compare(x, x), torch.ones(1))) as dump:
         assert [op.type for op in dump.ops] == ["aten.ones.default"]
+
+
+def test_an_unmodified_script_with_loader_workers(cli):
+    Path("infer.py").write_text(
+        "import torch\n"
+        "rows = torch.utils.data.DataLoader(torch.ones(4, 3), 2, num_workers=1)\n"
+        "for batch in rows: torch.nn.Linear(3, 1)(batch)\n"
+    )
+    command = [sys.executable, "-m", "adump", "run", "--torch", "-o", "run.h5", "infer.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "forked" not in done.stderr
+    report = cli("diff", "run.h5", "--json")
+    assert report.code == 0
+    assert [op["verdict"] for op in report.json["ops"] if "addmm" in op["type"]] == ["match"] * 2
 
 
 def test_filters_apply():

@@ -223,6 +223,12 @@ def test_a_pool_may_point_at_any_of_its_largest(index, expected):
     assert forged("aten.max_pool2d_with_indices.default", arguments, **results).verdict == expected
 
 
+def test_a_narrower_result_does_not_buy_a_wider_bound():
+    x = torch.randn(8, 8)
+    assert verdict("aten.mm.default", lambda: x @ x, lambda mm, *args: mm(*args).half()) == "fault"
+    assert verdict("aten.sum.default", lambda: x.sum(dtype=torch.half)) == "match"
+
+
 def test_an_in_place_kernel_that_does_nothing_is_a_fault():
     pair = [torch.ones(2), torch.ones(3)]
     op_type = "aten._foreach_mul_.Scalar"
@@ -304,6 +310,7 @@ def test_a_call_that_would_do_harm_is_not_made(op_type, arguments, reason):
 
 def test_without_torch_the_reason_says_so():
     captured(lambda: torch.ones(2)).close()
-    code = "import sys, adump; sys.modules['torch'] = None; print([o.reason for o in adump.diff('run.h5').ops])"
+    code = "import sys, adump; sys.modules['torch'] = None\n"
+    code += "print([o.reason for o in adump.diff('run.h5').ops])"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "needs PyTorch: pip install torch" in printed

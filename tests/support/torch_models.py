@@ -6,6 +6,8 @@ from torch.nn import functional
 
 import adump
 
+torch.set_num_threads(1)  # these tensors are tiny, and idle OpenMP threads spin
+
 
 class Block(nn.Module):
     def __init__(self, width):
