@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -173,7 +172,7 @@ class _TorchFile(_File):
             raise AdumpError(f"reading {self.path} needs torch: install adump[torch]") from None
         # The file is mapped anew for each box, so that its pages do not pile up in this process.
         with payloads.parsing(self.path, "a plain tensor saved by torch"):
-            with warnings.catch_warnings(action="ignore"):
+            with payloads.quietly():
                 loaded = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
             if not isinstance(loaded, torch.Tensor):
                 raise TypeError(f"it holds a {type(loaded).__name__}")

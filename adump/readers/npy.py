@@ -5,7 +5,6 @@ import io
 import shutil
 import tempfile
 import threading
-import warnings
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator
@@ -64,7 +63,7 @@ def _tensor(
 ) -> Tensor:
     stream = io.BytesIO(start)
     header: Any = np.lib.format
-    with payloads.parsing(what, "a .npy array"), warnings.catch_warnings(action="ignore"):
+    with payloads.parsing(what, "a .npy array"), payloads.quietly():
         old = header.read_magic(stream) == (1, 0)
         parse = header.read_array_header_1_0 if old else header.read_array_header_2_0
         shape, fortran, dtype = parse(stream)

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +27,8 @@ from adump.storage.files import InputFile
 MAX_INFLATION = 1032
 _GAP_BYTES = 256
 _RUN_BYTES = 1 << 30  # a longer read may come back short
+
+_quiet = threading.Lock()
 
 Read = Callable[[int, int], Array]
 Loader = Callable[[], Operator]
@@ -50,8 +54,9 @@ class FileBytes:
         try:
             with self.path.open("rb", buffering=0) as file:
                 fd, base = file.fileno(), self.address
-                pairs = zip(rows, starts, strict=True)
-                done = sum([os.preadv(fd, [row], base + start) for row, start in pairs])
+                done = 0
+                for row, start in zip(rows, starts, strict=True):
+                    done += os.preadv(fd, [row.data], base + start)
         except OSError as error:
             raise AdumpError(f"cannot read {self.path}: {error.strerror}") from error
         if done != rows.size:
@@ -112,6 +117,13 @@ def parsing(what: object, kind: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise DamageError(f"{what} is not {kind} ({cause}); copy or write it again") from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Silence a library's warnings. The filters are the process's, so threads take turns."""
+    with _quiet, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def prefixed_header(file: InputFile, kind: str) -> bytes:

@@ -102,8 +102,10 @@ def _rows(path: Path, problems: list[str]) -> Iterator[tuple[int, Row, bool]]:
 
 
 def _owner(row: Row, name: FileName) -> FileName:
-    if "opname" not in row:
+    if "opname" not in row and "optype" not in row:
         return name
+    if not row.get("opname"):
+        raise ValueError("it has no Op Name")
     task, stream = (_count(row, column) for column in ("taskid", "streamid"))
     time = row.get("timestamp", "")
     return FileName(
@@ -119,6 +121,8 @@ def _tensor(row: Row, decimal_comma: bool) -> Tensor:
     role, index = _ROLES.get(row["io"].lower()), _count(row, "slot")
     if role is None or index is None or index >> 31:
         raise ValueError(f"{row['io']!r} {row['slot']!r} is not an input or output and its index")
+    if not row["datatype"].replace(".", "_").isidentifier():
+        raise ValueError(f"{row['datatype']!r} is not a data type")
     lengths = re.split(r"\s*[x,]\s*", row["shape"].strip("()[], "))
     lengths = [] if lengths in ([""], ["-"]) else lengths
     if not all(re.fullmatch("[0-9]{1,18}", length) for length in lengths):

@@ -80,6 +80,8 @@ def test_files_as_spreadsheets_save_them(text, variant):
         ("3,0.25", '"1,234",0.25', "decimals or thousands"),
         (",3,0.25,", "", "10 cells for 12 columns"),
         ('"(6,)"', "six", "'six' is not a shape"),
+        ('float32,"(6,)"', ',"(6,)"', "'' is not a data type"),
+        ("Default_Mul-op0,3,1,1733905446819791", ",3,1,0", "no Op Name"),
         ("791,output", "791,sideways", "'sideways'"),
     ],
 )
