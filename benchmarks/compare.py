@@ -54,7 +54,7 @@ def huge(folder):
     y[:, 0] = np.arange(1024)
     for name in ("e.h5", "a.h5"):
         with adump.capture(folder / name, overwrite=True):
-            adump.record("Op")(lambda: y)()
+            adump.record("Op")(lambda: y)()  # noqa: B023
         y *= np.float32(1 + 1e-7)
         y[1000:] = 0
     seconds, peak = measure([*ADUMP, "diff", folder / "a.h5", folder / "e.h5"], codes=[1])

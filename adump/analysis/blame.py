@@ -85,13 +85,14 @@ def excuse_enclosing(ops: Sequence[OpResult]) -> None:
             inner[op.parent] = culprit
 
 
-def excuse_collectives(ops: Sequence[OpResult]) -> None:
-    """A collective that differs after another rank went wrong has only passed that on."""
+def excuse_unseen_inputs(ops: Sequence[OpResult]) -> None:
+    """A collective, or the like, that differs after something went wrong has passed that on."""
     wrong = [op for op in ops if op.verdict in (Verdict.FAULT, Verdict.INHERITED)]
-    own = (op for op in wrong if not op.collective)
+    own = (op for op in wrong if not op.unseen_inputs)
     first = min(own, key=lambda op: (op.step, op.position), default=None)
     for op in wrong:
         later = first and (op.step, op.position) > (first.step, first.position)
-        if first and later and op.collective and op.verdict is Verdict.FAULT:
+        if first and later and op.unseen_inputs and op.verdict is Verdict.FAULT:
             op.verdict, op.origin = Verdict.INHERITED, first.index
-            op.reason = f"the difference comes from op {first.index}, on rank {first.rank}"
+            rank = f", on rank {first.rank}" * (first.rank != op.rank)
+            op.reason = f"the difference comes from op {first.index}{rank}"

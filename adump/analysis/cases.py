@@ -1,5 +1,6 @@
 """Each result of an operator beside what it should be: by a reference, a partner or the poison."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,6 +40,16 @@ class Case:
             return None
         return make_trial(a, e, self.override, self.declared, self.bound)
 
+    def key(self) -> Hashable:
+        """Equal for cases that compare the same values by the same rule; None if not known."""
+        a, e = self.actual, self.expected
+        if not (a and e and a.digest and e.digest and a.has_data and e.has_data) or a.batch:
+            return None
+        if a.shape != e.shape or a.strides != e.strides or a.layout or e.layout:
+            return None
+        contents = [(side.digest, side.dtype_name, side.big_endian) for side in (a, e)]
+        return *contents, a.size, self.override, self.declared
+
     def result(self, metrics: bool = False) -> TensorResult:
         a, e = self.actual, self.expected
         if a is not None and e is not None:
@@ -61,6 +72,8 @@ def _label(op: Operator, tensor: Tensor) -> str:
 
 def reference_cases(op: Operator, reference: Reference, override: Override) -> list[Case]:
     """Raises `Unchecked` where the reference does not apply."""
+    if op.context.get("computes") is False:
+        raise Unchecked("it computes nothing")
     for tensor in op.inputs:
         # ATen's operators have inputs that they never read, and their reference knows which.
         if not tensor.has_data and tensor.size and not op.type.startswith("aten."):

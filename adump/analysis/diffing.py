@@ -97,7 +97,7 @@ def diff(
             job=job,
         )
         blame.excuse_enclosing(ops)
-        blame.excuse_collectives(ops)
+        blame.excuse_unseen_inputs(ops)
         _diagnose(runner, job, result)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
     result.notes = list(_notes(result, parsed, across_ranks and len(ours) == 2))

@@ -1,11 +1,12 @@
 """The evidence on one operator, which needs no other operator and so can be had anywhere."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from adump.analysis import cases
-from adump.analysis.comparison import Basis, Comparison, compare_tensors
+from adump.analysis.comparison import Basis, Comparison
 from adump.analysis.results import Against, OpResult, TensorResult, Verdict
 from adump.analysis.rules import Rules
 from adump.analysis.tolerance import NO_OVERRIDE, Override, loosest
@@ -21,6 +22,7 @@ from adump.model.tensor import Tensor
 _GROWTH = 100
 # Rounding differences, which fail no diff, may grow only this much in one operator.
 _DRIFT_GROWTH = 8
+_MOST_RECENT = 1000
 
 
 class Difference(NamedTuple):
@@ -50,6 +52,8 @@ class Judge:
     rules: Rules
     override: Override = NO_OVERRIDE
     metrics: bool = False
+    # One operator's outputs are the next one's inputs, and need not be compared twice.
+    _recent: dict[Hashable, Comparison] = field(default_factory=dict, compare=False, repr=False)
 
     def cases(self, op: Operator, partner: Operator | None, against: Against) -> list[cases.Case]:
         override = self.rules.override(op.name, self.override)
@@ -114,7 +118,13 @@ class Judge:
         return Evidence(result, problem=problem)
 
     def _results(self, op: Operator, partner: Operator | None, against: Against) -> OpResult:
-        found = tuple(case.result(self.metrics) for case in self.cases(op, partner, against))
+        chosen = self.cases(op, partner, against)
+        found = tuple(case.result(self.metrics) for case in chosen)
+        if len(self._recent) > _MOST_RECENT:
+            self._recent.clear()
+        for case, tensor in zip(chosen, found, strict=True):
+            if key := case.key():
+                self._recent[key] = tensor.comparison
         judged = [r.comparison for r in found if r.comparison.basis is not Basis.NOTHING]
         if not all(judged):
             result = OpResult.of(op, Verdict.FAULT)
@@ -153,7 +163,7 @@ class Judge:
         if result.verdict is Verdict.MATCH and all(r.comparison.identical for r in result.results):
             result.notes += changes
             return evidence
-        inputs = _differing_inputs(op, partner, self.override)
+        inputs = _differing_inputs(op, partner, self.override, self._recent)
         evidence.differences = tuple(
             Difference(t.label, fingerprint(t), None if c.basis is Basis.NOTHING else c.passed)
             for t, c in inputs
@@ -246,13 +256,17 @@ def _peak_error(comparison: Comparison) -> float:
 
 
 def _differing_inputs(
-    op: Operator, partner: Operator, override: Override
+    op: Operator, partner: Operator, override: Override, recent: dict[Hashable, Comparison]
 ) -> list[tuple[Tensor, Comparison]]:
     if op.type != partner.type:  # fused or replaced: only the first input is sure to correspond
         pairs = list(zip(op.inputs[:1], partner.inputs[:1], strict=False))
     else:
         pairs = list(zip(op.inputs, partner.inputs, strict=False))
-    found = [(a, compare_tensors(a, e, override, operator_precision(op))) for a, e in pairs]
+    found, precision = [], operator_precision(op)
+    for a, e in pairs:
+        case = cases.Case(a.label, a, e, override, precision)
+        known = recent.get(case.key())
+        found.append((a, case.result().comparison if known is None else known))
     return [
         (tensor, comparison)
         for tensor, comparison in found

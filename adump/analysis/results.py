@@ -78,7 +78,7 @@ class OpResult:
     call_site: CallSite | None = None
     exception: ExceptionInfo | None = None
     computes: bool = True  # False for a view and the like, which there is nothing to check in
-    collective: bool = False  # it takes in data from other ranks, which is none of its inputs
+    unseen_inputs: bool = False  # it also reads what the dump lacks, as a collective does
     notes: tuple[str, ...] = ()
 
     @classmethod
@@ -98,7 +98,9 @@ class OpResult:
             call_site=op.call_site,
             exception=op.exception,
             computes=op.context.get("computes") is not False,
-            collective=op.context.get("collective") is True
+            unseen_inputs=any(
+                op.context.get(flag) is True for flag in ("collective", "unseen_inputs")
+            )
             or op.type.lower().startswith(_COLLECTIVES),
         )
 

@@ -79,17 +79,19 @@ def tally(trial: Trial) -> Tally:
     return reduce(Tally.__add__, threads.in_parallel(partial(_box, trial), trial.boxes()), Tally())
 
 
+def _is_plain(trial: Trial) -> bool:
+    """Whether both sides are of one ordinary real type, under a tolerance."""
+    actual, expected = trial.actual, trial.expected
+    plain = actual.dtype_name == expected.dtype_name and actual.dtype_name in _QUICK_TYPES
+    return plain and trial.bound is None and not (actual.big_endian or expected.big_endian)
+
+
 def _box(trial: Trial, box: Box) -> Tally:
     order = trial.actual.order
     sides = (trial.actual, trial.expected, trial.bound)
     flat = [side.read(box).transpose(order).reshape(-1) for side in sides if side is not None]
     actual, expected = flat[:2]
-    quick = (
-        trial.bound is None
-        and trial.actual.dtype_name in _QUICK_TYPES
-        and actual.dtype == expected.dtype
-        and actual.dtype.isnative
-    )
+    quick = _is_plain(trial)
 
     def place(offset: int) -> tuple[int, ...]:
         inside = np.unravel_index(offset, [box_shape(box)[axis] for axis in order]) if box else ()
@@ -120,6 +122,8 @@ def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
     e: Array = expected.astype(work, copy=False)
     error = a - e
     dd, de, ee = float(np.dot(error, error)), float(np.dot(error, e)), float(np.dot(e, e))
+    if not ee and not a.any() and not e.any():
+        return Tally(pairs=a.size, worst=Element((0,), 0.0, 0.0, 0.0, 0.0))
     if not (1e-16 < ee < 1e36 and dd < ee / 100) or (dd < 1e-30 and error.any()):
         return None
     np.abs(error, out=error)
@@ -187,7 +191,9 @@ def _exact(trial: Trial, actual: Array, expected: Array, bound: Array | None = N
         a, e, error = a[finite], e[finite], error[finite]
     if bound is None:
         found.largest_expected = float(np.abs(e).max(initial=0))
-        if precision := loosest(trial.actual, trial.expected):
+        if _is_plain(trial) and a.size == actual.size:
+            found.ulp = _quick_ulp(actual, expected, trial.actual.dtype_name, ratio)
+        elif precision := loosest(trial.actual, trial.expected):
             found.ulp = max_ulp(a, e, precision.name)
     found.pairs, found.total_error = a.size, float(error.sum())
     found.error_norm = l2_norm(error) if math.isfinite(found.total_error) else math.inf

@@ -1,5 +1,7 @@
 """The `adump` command. Each subcommand parses, calls and prints, and imports what it calls late."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -54,6 +56,7 @@ def main() -> None:
     Exit status: 0 all well; 1 a difference, a failed operator or damage; 2 the job could not be
     done. Start with `adump demo`.
     """
+    atexit.register(gc.freeze)  # collecting torch's objects one last time takes 0.3 s
 
 
 for _command in (

@@ -39,7 +39,7 @@ def sample(tensor: Tensor) -> Array:
     """All values of a small tensor; of a large one, runs from all over it. Always the same."""
     if tensor.size <= _SAMPLE_RUNS * _SAMPLE_RUN:
         return tensor.numpy().ravel()
-    if tensor.size <= 1 << 16:  # one read costs less than many
+    if tensor.size <= 1 << 20:  # one read costs less than many
         tensor = Tensor.of(tensor.numpy())
     sides, room = list[int](), _SAMPLE_RUN
     for length in reversed(tensor.shape):

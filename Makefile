@@ -1,0 +1,35 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/adump demo
+	@echo; echo "To have the adump command: source .venv-demo/bin/activate"
+
+test: .venv/installed
+	.venv/bin/pytest -n 2 --dist worksteal
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/pip install --quiet --editable '.[bench]'
+	for name in interp capture compare trials cluster runtime readers torch_models; do \
+		.venv/bin/python -m benchmarks.$$name || exit; done
+
+clean:
+	rm -rf .venv .venv-demo
+
+# The demo has an environment of its own, so that it need not wait for PyTorch.
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[dev]'
+	touch $@
