@@ -9,6 +9,7 @@ from adump.model import dtypes
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.model.operator import ARRAY, Operator
+from adump.model.sources import Source
 from adump.model.tensor import Tensor
 from adump.readers import npy, payloads
 from adump.readers.kinds import Kind
@@ -28,6 +29,7 @@ def open_arrays(
 ) -> Dump:
     named: list[tuple[str, list[Tensor]]] = []
     references = []
+    shapeless: set[Source | None] = set()
     for path, kind in files.items():
         place = path.name if path == root else path.relative_to(root).as_posix()
         name = place.removesuffix(path.suffix)
@@ -39,6 +41,8 @@ def open_arrays(
                 continue
             if kind is Kind.RAW:
                 tensor = _raw(path, overrides.dtype(name), overrides.shape(name))
+                if overrides.shape(name) is None:
+                    shapeless.add(tensor.source)
             else:
                 tensor = npy.read_npy(path, overrides.dtype(name))
         except AdumpError as error:
@@ -50,10 +54,12 @@ def open_arrays(
             references.append((int(match[3]), match[1], replace(tensor, index=int(match[2]))))
         else:
             named.append((name, [tensor]))
-    ops = [
-        Operator(index, ARRAY, name, outputs=tuple(sorted(tensors, key=lambda t: t.index)))
-        for index, (name, tensors) in enumerate([*_grouped(references), *named])
-    ]
+    ops = []
+    for index, (name, tensors) in enumerate([*_grouped(references), *named]):
+        outputs = tuple(sorted(tensors, key=lambda tensor: tensor.index))
+        # A diff gives such an array the shape of the other side.
+        context = {"shapeless": True} if all(t.source in shapeless for t in outputs) else {}
+        ops.append(Operator(index, ARRAY, name, outputs=outputs, context=context))
     return _Arrays(root, str(files.get(root, "folder of arrays")), ops, problems=problems)
 
 

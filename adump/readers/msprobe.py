@@ -80,7 +80,7 @@ def open_msprobe(root: Path, files: Sequence[Path], problems: list[str]) -> Dump
             parent=None if call.parent is None else starts[at] + call.parent,
             call_site=_call_site(content.stacks, call.name),
             module=call.module,
-            context={"computes": False} if _UNINITIALISED.search(call.name) else {},
+            context=_context(call.name),
         )
         try:
             return read_record(op, content.records[call.name], path.parent)
@@ -167,6 +167,13 @@ def _type_of(name: str) -> str:
     else:
         return name
     return kind if match["phase"] == "forward" else f"{kind}.{match['phase']}"
+
+
+def _context(name: str) -> dict[str, bool]:
+    """What a diff must know before it blames this call."""
+    if _type_of(name).endswith((".backward", ".parameters_grad")):
+        return {"unseen_inputs": True}  # what the forward call saved is not in the record
+    return {"computes": False} if _UNINITIALISED.search(name) else {}
 
 
 def _call_site(stacks: dict[str, Any], name: str) -> CallSite | None:

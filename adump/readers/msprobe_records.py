@@ -45,7 +45,11 @@ def read_record(op: Operator, record: Any, folder: Path) -> Operator:
         for name, value in sorted(group.items()):
             key = f"parameters.{name}" if name in arguments else name
             arguments[key] = reader.value(value, TensorType.INPUT, name)
-    returned = leaves(reader.value(record.get("output"), TensorType.OUTPUT, ""))
+    returned = list(leaves(reader.value(record.get("output"), TensorType.OUTPUT, "")))
+    # A diff compares arguments, and so sees a branch that went the other way. Numbers that come
+    # with tensors are left out: they are random seeds and the like.
+    if returned and all(isinstance(value, int) for value in returned):
+        arguments["returned"] = returned[0] if len(returned) == 1 else returned
     plain = [value for value in returned if value is not None and not isinstance(value, TensorRef)]
     info = {"returned": ", ".join(map(repr, plain))} if plain else {}
     return reader.finish(replace(op, arguments=arguments, additional_info=info))

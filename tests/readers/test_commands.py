@@ -121,6 +121,26 @@ def test_msprobe_statistics_name_the_faulty_call(maximum):
     assert adump.diff(changed, MSPROBE / "md5").first_fault.name == name
 
 
+def test_a_raw_file_takes_the_other_sides_shape_unless_it_is_given_one(cli):
+    X.tofile("out.bin")
+    np.save("golden.npy", X)
+    command = "diff", "out.bin", "golden.npy", "--dtype", "float16"
+    assert (cli(*command).code, cli(*command, "--shape", "24").code) == (0, 1)
+
+
+@pytest.mark.parametrize(("earlier", "verdict"), [(False, "fault"), (True, "inherited")])
+def test_a_gradient_is_at_fault_only_if_nothing_earlier_differs(earlier, verdict):
+    name = "Module.fc.Linear.parameters_grad.0"
+
+    def change(data):
+        data[name]["bias"][0].update(Max=99.0, md5="0")
+        if earlier:
+            data["Functional.relu.0.forward"]["output"][0].update(Max=99.0, md5="0")
+
+    ops = adump.diff(changed_msprobe(change), MSPROBE / "md5").ops
+    assert [op.verdict for op in ops if op.name == name] == [verdict]
+
+
 def test_uninitialised_memory_is_no_fault():
     for folder, value in (("a", 1.0), ("b", 2.0)):
         output = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [1], "Max": value}

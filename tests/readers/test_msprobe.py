@@ -122,6 +122,12 @@ def test_nested_and_null_values():
     assert op.additional_info == {"returned": "False"}
 
 
+def test_a_returned_boolean_is_kept_among_the_arguments():
+    record = {"input_args": [], "output": [{"type": "bool", "value": True}]}
+    (op,) = adump.open(write({"Tensor.__bool__.0.forward": record})).ops
+    assert (op.attrs, op.outputs) == ({"returned": True}, ())
+
+
 @pytest.mark.parametrize("dtype", ["Float32", "BFloat16"])
 def test_mindspore_saves_npy_and_widens_bfloat16(dtype):
     np.save(one_output(dtype=dtype, data_name="a.npy") / "a.npy", X)

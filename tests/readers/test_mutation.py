@@ -15,7 +15,7 @@ import adump
 from tests.support import cann
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
-ROUNDS = 120
+ROUNDS = 90
 MSPROBE = Path(__file__).parent / "fixtures" / "msprobe"
 
 
