@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from adump import kernels, testing
+    from adump import kernels, runtime, testing
     from adump.analysis.comparison import Comparison, compare
     from adump.analysis.diffing import diff
     from adump.analysis.results import DiffResult, Verdict
@@ -81,6 +81,7 @@ __all__ = [
     "open",
     "record",
     "reference",
+    "runtime",
     "step",
     "testing",
 ]

@@ -71,8 +71,8 @@ class OperatorInfoBuilder:
             if layout is not None and not isinstance(layout, Layout):
                 raise invalid("layout", layout, "an adump.Layout")
             details = TensorDetails(tuple(text("an axis name", axis) for axis in axes), layout)
-        args_offset = uint32("args_offset", args_offset)
-        name = text("the tensor's name", name)
+        if args_offset or type(name) is not str or type(args_offset) is not int:
+            args_offset, name = uint32("args_offset", args_offset), text("the tensor's name", name)
         self._tensors.append(
             TensorInfo(tensor, tensor_type, name, address_type, args_offset, details)
         )

@@ -11,6 +11,7 @@ from adump.builders.holding import described
 from adump.builders.launch import Launch
 from adump.builders.settings import Mode, Settings, Sides
 from adump.model import adapters, values
+from adump.model.digests import small_digest
 from adump.model.dtypes import DType
 from adump.model.errors import warn
 from adump.model.info import Keep, TensorInfo
@@ -22,7 +23,9 @@ from adump.storage.log import RecordTooLarge
 from adump.storage.records import Begin, End, Report, TensorRecord
 from adump.storage.writer import Writer, describe_storage
 
+# Looking up an enum's member is slow enough to show on the capture path.
 _INPUT, _DATA, _SHAPE = TensorType.INPUT, Keep.DATA, Keep.SHAPE
+_OK = Status.OK
 _LEAST_FIRST = [Keep.SHAPE, Keep.DIGEST, Keep.STATISTICS, Keep.DATA]
 
 
@@ -158,13 +161,17 @@ class Sink:
                 if launch.poisoned:
                     record.poisoned = sum(slots) - 1 in launch.poisoned
                 saved.append(record)
-            elif launch.digests[slot] and not self.stopped:
+            elif (before := launch.digests[slot]) and not self.stopped:
+                value = tensor.tensor
+                small = type(value) is np.ndarray and value.nbytes < self._small_limit
+                if small and value.flags.c_contiguous and small_digest(value.tobytes()) == before:
+                    continue
                 # Storing unchanged data costs a digest and no space, if it was stored before.
                 again = _DATA if keep is self._keep_inputs is _DATA else Keep.DIGEST
                 record = self._tensor(tensor, slot, again)
-                if record.digest != launch.digests[slot]:
+                if record.digest != before:
                     saved.append(record if again is keep else self._tensor(tensor, slot, keep))
-        end = End(launch.index, saved, launch.end, notes=launch.notes)
+        end = End(launch.index, saved, launch.end, _OK, None, (), launch.notes)
         if launch.exception:
             end.status, end.exception = Status.FAILED, launch.exception
             end.device_infos = launch.buffers_after()

@@ -12,6 +12,8 @@ SUM_BYTES = 16
 
 Bytes = bytes | bytearray | memoryview
 
+small_digest = xxh3_128_hexdigest  # the digest of up to one chunk
+
 
 def bytes_of(array: Array) -> memoryview:
     """An array's bytes in C order, without a copy if they lie that way."""
@@ -47,7 +49,7 @@ def digest_of_sums(sums: Bytes, nbytes: int) -> str:
     if nbytes > CHUNK_BYTES:
         # The seed keeps it apart from the digest of a small tensor that holds these very sums.
         return xxh3_128_hexdigest(sums, seed=nbytes)
-    return sums.hex() or xxh3_128_hexdigest(b"")
+    return sums.hex() or small_digest(b"")
 
 
 def digest(pieces: Iterable[Bytes], nbytes: int) -> str:

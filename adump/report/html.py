@@ -15,6 +15,7 @@ from adump.analysis.error_map import error_map
 from adump.analysis.flow import flow_of
 from adump.analysis.results import Against, DiffResult, OpResult, Verdict
 from adump.kernels.interp_rules import OP_TYPES, OUTPUT_AXES
+from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.report import diff_view, plots, text
@@ -129,7 +130,7 @@ def _pictures(op: Operator, case: Case, has_expected: bool) -> Iterator[dict[str
         return
     shape, axes = trial.actual.shape, trial.actual.axes or trial.expected.axes
     interpolation = op.type in OP_TYPES and len(shape) == 3
-    views = [(0,), (1,)] if interpolation else [tuple(range(len(shape) - 1))]
+    views: list[Shape] = [(0,), (1,)] if interpolation else [tuple(range(len(shape) - 1))]
     found = error_map(trial, views)
     images = {}
     for row_axes, grid in zip(views, found.grids, strict=True):

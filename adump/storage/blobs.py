@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
-from xxhash import xxh3_128_hexdigest
 
 from adump.model import digests, dtypes
 from adump.model.blocks import Shape
-from adump.model.digests import CHUNK_BYTES, SUM_BYTES, Bytes
+from adump.model.digests import CHUNK_BYTES, SUM_BYTES, Bytes, small_digest
 from adump.model.dtypes import Array
 from adump.model.errors import DamageError
 from adump.storage.files import InputFile, write_at
@@ -40,7 +39,7 @@ class BlobWriter:
 
     def store_small(self, record: TensorRecord, data: bytes) -> None:
         """Put `data` in the log, and its place in `record`."""
-        record.digest = digest = xxh3_128_hexdigest(data)
+        record.digest = digest = small_digest(data)
         address = self._small.get(digest)
         if address is None:
             address = self._older.get(digest) or self._log.hold(data)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _MAGIC = b"\xadREC"
 _HEAD = struct.Struct("<4sIIQ")  # magic, data length, record length, checksum
 _LINK = struct.Struct("<QQQ")  # the next segment's address and size, checksum
+_HEAD_BYTES = _HEAD.size
 _SMALLEST_SEGMENT = 16 << 10
 _LARGEST_SEGMENT = 8 << 20  # unless one record needs more
 _SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
@@ -42,45 +43,45 @@ class LogWriter:
         self._container = container
         self._fd = container.fd
         self.segments: list[tuple[int, int]] = []
-        self._held: list[bytes] = []
-        self._held_bytes = self._at = self._limit = self._total = 0
+        self._held = [b""]  # the next frame, with a place for its head
+        self._free = self._at = self._limit = self._total = 0
         self._grow(0)
 
     def hold(self, data: bytes) -> int:
         """Keep `data` for the next frame, and return the address that it will have."""
-        address = self._at + _HEAD.size + self._held_bytes
-        if address + len(data) > self._limit:
-            self._grow(len(data))
-            address = self._at + _HEAD.size
+        size = len(data)
+        if self._free + size > self._limit:
+            self._grow(size)
         self._held.append(data)
-        self._held_bytes += len(data)
-        return address
+        self._free += size
+        return self._free - size
 
     def append(self, record: Record) -> int:
         """Write the held data and `record`, and return the frame's address."""
         body = records.encode(record)
         if len(body) > MAX_RECORD_BYTES:
             raise RecordTooLarge(f"a record of {len(body):,} bytes is past the limit of 64 MiB")
-        if self._at + _HEAD.size + self._held_bytes + len(body) > self._limit:
+        if self._free + len(body) > self._limit:
             self._grow(len(body))
         return self._write(body)
 
     def _write(self, body: bytes) -> int:
-        at = self._at
+        at, held = self._at, self._held
         # Seeded by its address, a frame inside a tensor's data can never pass for one of ours.
-        head = _HEAD.pack(_MAGIC, self._held_bytes, len(body), xxh3_64_intdigest(body, at))
-        frame = b"".join((head, *self._held, body))
-        write_at(self._fd, frame, at)
-        self._at, self._held, self._held_bytes = at + len(frame), [], 0
+        checksum = xxh3_64_intdigest(body, at)
+        held[0] = _HEAD.pack(_MAGIC, self._free - at - _HEAD_BYTES, len(body), checksum)
+        write_at(self._fd, b"".join([*held, body]), at)
+        self._at = end = self._free + len(body)
+        self._held, self._free = [b""], end + _HEAD_BYTES
         return at
 
     def _grow(self, needed: int) -> None:
         self._container.afford(needed)
-        if self._held:
+        if len(self._held) > 1:
             self._write(b"")
         wanted = min(max(self._total // 4, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
         wanted = int(min(wanted, max(self._container.room / 8, 2048)))
-        size = max(wanted, needed + _HEAD.size + 2 * _LINK.size + 1024)
+        size = max(wanted, needed + _HEAD_BYTES + 2 * _LINK.size + 1024)
         dataset, address = self._container.reserve((size,), np.dtype(np.uint8))
         self._container.name(dataset, f"log/{len(self.segments)}")
         # The file now reaches the segment's end, so a shorter one is known to be cut.
@@ -91,6 +92,7 @@ class LogWriter:
         self.segments.append((address, size))
         self._total += size
         self._at, self._limit = address + _LINK.size, address + size - _LINK.size
+        self._free = self._at + _HEAD_BYTES
 
     def sync(self) -> None:
         os.fsync(self._fd)
@@ -98,11 +100,11 @@ class LogWriter:
 
 def read_record(file: InputFile, address: int) -> Record:
     """The record of the frame at `address`."""
-    head = file.read(address, _HEAD.size)
-    if len(head) == _HEAD.size:
+    head = file.read(address, _HEAD_BYTES)
+    if len(head) == _HEAD_BYTES:
         magic, data_length, length, checksum = _HEAD.unpack(head)
         if magic == _MAGIC and length <= MAX_RECORD_BYTES:
-            body = file.read(address + _HEAD.size + data_length, length)
+            body = file.read(address + _HEAD_BYTES + data_length, length)
             if xxh3_64_intdigest(body, address) == checksum:
                 return records.decode(body)
     raise DamageError("it fails its checksum")
@@ -147,12 +149,12 @@ def _frames(
     content: bytes, start: int, problems: list[str], last: bool
 ) -> Iterator[tuple[int, Record]]:
     at, used, damage = 0, len(content), None
-    content += bytes(_HEAD.size)
+    content += bytes(_HEAD_BYTES)
     # Each false frame costs a checksum, and a crafted file could be nothing but false frames.
     patience = 8 * used
     while 0 <= at < used and patience > 0:
         magic, data_length, length, checksum = _HEAD.unpack_from(content, at)
-        end = at + _HEAD.size + data_length + length
+        end = at + _HEAD_BYTES + data_length + length
         body = content[end - length : end] if magic == _MAGIC and end <= used else b""
         if magic == _MAGIC and xxh3_64_intdigest(body, start + at) == checksum:
             if damage is not None:
@@ -166,7 +168,7 @@ def _frames(
             at = end
             continue
         if damage is None:
-            cut = used - at < _HEAD.size or (magic == _MAGIC and end > used)
+            cut = used - at < _HEAD_BYTES or (magic == _MAGIC and end > used)
             damage, torn = start + at, last and cut
         patience -= len(body)
         at = content.find(_MAGIC, at + 1)

@@ -14,7 +14,7 @@ from adump.model.errors import DamageError
 from adump.model.records import Status, TensorType
 from adump.storage.files import InputFile
 from adump.storage.header import USER_BLOCK_BYTES, TablePlace
-from adump.storage.records import Begin, End, Metadata, Record, Report
+from adump.storage.records import Begin, Metadata, Record, Report
 
 Columns = Mapping[str, str]  # "S" is UTF-8 text, as wide as the table's longest
 
@@ -45,6 +45,7 @@ _ROW_DTYPE = np.dtype(
     [("op", "<i8"), ("form", "<u4"), ("after", "u1"), ("address", "<i8"), ("digest", "S32")]
 )
 _WIDTH = len(_NUMBERS) + 1  # and the status
+_NUMBER_ROW = struct.Struct(f"={_WIDTH}q")
 _END_NS, _END, _REPORT, _STATUS = 3, 5, 6, 7
 
 
@@ -67,27 +68,30 @@ class Tables:
         self._numbers = array("q")
         self._rows = bytearray()
         self._forms: dict[tuple[Any, ...], int] = {}
+        # This loop is a fifth of what a small operator costs to capture, hence all the locals.
         types: dict[str, bytes] = {}
-        numbers, forms = self._numbers, self._forms
+        names, numbers, forms, rows = self._names, self._numbers, self._forms, self._rows
+        pack = _ROW.pack
         for address, record in log:
             if isinstance(record, Metadata):
                 self.metadata.update(record.values)
                 continue
-            op, begun = record.op, type(record) is Begin
-            if op > address // 32:
+            op, ended = record.op, type(record) is not Begin
+            if op > address >> 5:
                 problems.append(f"the record at byte {address:,} names an impossible operator")
                 continue
-            while len(self._names) < op + (not begun):  # operators whose `Begin` is lost
+            while len(names) < op + ended:  # operators whose `Begin` is lost
                 self._add(b"", b"", (0, -1, -1, -1, 0, 0, 0, _UNFINISHED))
             time = -1 if record.time is None else record.time
-            if isinstance(record, End):
+            if not isinstance(record, Begin):
                 row = op * _WIDTH
-                numbers[row + (_REPORT if type(record) is Report else _END)] = address
-                if type(record) is End:
-                    numbers[row + _END_NS] = time
+                if type(record) is Report:
+                    numbers[row + _REPORT] = address
+                else:
+                    numbers[row + _END], numbers[row + _END_NS] = address, time
                 if numbers[row + _STATUS] != _FAILED:
                     numbers[row + _STATUS] = _STATUSES.index(record.status)
-            elif op == len(self._names):
+            elif op == len(names):
                 kind = types.get(record.type) or types.setdefault(record.type, cell(record.type))
                 parent = -1 if record.parent is None else record.parent
                 values = record.step, parent, time, -1, address, 0, 0, _UNFINISHED
@@ -96,24 +100,18 @@ class Tables:
                 problems.append(f"the record at byte {address:,} begins operator {op} again")
                 continue
             for t in record.tensors:
-                if not (begun and t.role):
+                if ended or not t.role:
                     key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
-                    self._rows += _ROW.pack(
-                        op,
-                        forms.setdefault(key, len(forms)),
-                        not begun,
-                        NO_DATA
-                        if t.address is None
-                        else OWN_DATASET
-                        if t.compressed
-                        else t.address,
-                        t.digest.encode("ascii", "replace"),
+                    form = forms.get(key) or forms.setdefault(key, len(forms))
+                    at = (
+                        NO_DATA if t.address is None else OWN_DATASET if t.compressed else t.address
                     )
+                    rows += pack(op, form, ended, at, t.digest.encode("ascii", "replace"))
 
     def _add(self, kind: bytes, name: bytes, numbers: tuple[int, ...]) -> None:
         self._types.append(kind)
         self._names.append(name)
-        self._numbers.extend(numbers)
+        self._numbers.frombytes(_NUMBER_ROW.pack(*numbers))
 
     def operators(self) -> tuple[int, dict[str, int], Iterator[Array]]:
         """The row count, the text columns' widths, and the rows in batches."""

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,7 +13,7 @@ import adump
 from adump.analysis import executors
 from adump.report.diff_view import diff_data
 from adump.report.formats import to_json
-from tests.support.dumps import info, normal, put
+from tests.support.dumps import ROOT, info, normal, put
 
 
 def write_run(folder, ranks, faults=None, count=6, own_data=False):
@@ -125,28 +126,44 @@ def test_local_workers_give_the_same_result_and_load_references(cli):
     assert (spread.code, spread.json["first_fault"]["index"]) == (1, 9)
 
 
-def test_a_dask_cluster_gives_the_same_result_even_if_a_worker_dies(cli):
-    from distributed import LocalCluster
+@pytest.fixture
+def cluster():
+    """The manual's own `dask scheduler` and `dask worker` commands, on loopback."""
+    from distributed import Client
 
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    manual = (ROOT / "docs/ranks.md").read_text().replace("HOST", "127.0.0.1").replace("8786", port)
+    processes = [
+        subprocess.Popen([sys.executable, "-m", *line.split()], start_new_session=True)
+        for line in re.findall(r"^\$ (dask .*)", manual, re.M)
+    ]
+    try:
+        with Client(address := f"tcp://127.0.0.1:{port}", timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+            pids = list(client.run(os.getpid).values())
+        yield address, pids
+    finally:
+        for process in processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def test_a_dask_cluster_gives_the_same_result_even_if_a_worker_dies(cli, cluster):
+    address, workers = cluster
     write_run("a", range(64), {40: (2, 2), 7: (5, -1)}), write_run("e", range(64))
     local = cli("diff", "a", "e", "--json", "--jobs", 1)
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-        assert (
-            cli("diff", "a", "e", "--json", "--scheduler", cluster.scheduler_address).out
-            == local.out
-        )
-        victims = [cluster.workers[0].pid]
+    assert cli("diff", "a", "e", "--json", "--scheduler", address).out == local.out
 
-        def kill_midway(done, total):
-            if victims and done > total / 8:
-                os.kill(victims.pop(), signal.SIGKILL)
+    def kill_midway(done, total):
+        if len(workers) == 2 and done > total / 8:
+            os.kill(workers.pop(), signal.SIGKILL)
 
-        with executors.on_cluster(cluster.scheduler_address) as executor:
-            result = adump.diff("a", "e", executor=executor, progress=kill_midway)
-    assert not victims
+    with executors.on_cluster(address) as executor:
+        result = adump.diff("a", "e", executor=executor, progress=kill_midway)
+    assert (len(workers), result.first_fault.rank) == (1, 40)
     assert to_json(diff_data(result)) == local.out.strip()
-    assert result.first_fault.rank == 40
 
 
 def test_a_scheduler_that_is_not_there_or_has_no_workers(cli, monkeypatch):
