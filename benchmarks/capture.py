@@ -55,17 +55,18 @@ def with_os_write(path, operators):
 def empty(folder):
     shutil.rmtree(folder)
     folder.mkdir()
+    os.sync()  # or the next contender would pay for the last one's deleted files
 
 
 def small(folder):
-    data = np.random.default_rng(0).random((3000, 3, 256), np.float32)
+    data = np.random.default_rng(0).random((5000, 3, 256), np.float32)
     operators = [list(tensors) for tensors in data]
     contenders = {
         "adump": lambda: with_adump(folder / "a.h5", operators),
         "h5py": lambda: with_h5py(folder / "b.h5", operators),
         "safetensors": lambda: with_safetensors(folder, operators),
     }
-    taken = race(contenders, rounds=7, between=lambda: empty(folder))
+    taken = race(contenders, rounds=5, between=lambda: empty(folder))
     for name, seconds in taken.items():
         figure(f"three 1 KiB tensors per operator: {name}", seconds / len(data) * 1e6, "us")
     figure("times faster than h5py", taken["h5py"] / taken["adump"], "x", at_least=20)

@@ -14,8 +14,10 @@ def operands(subcarriers):
     return [rng.standard_normal(shape, np.float32).view(np.complex64) for shape in shapes]
 
 
-def speed():
+def speed(weights):
     x, coefficient = operands(3276)
+    if weights == "Wiener":
+        coefficient = adump.kernels.wiener_coefficients((2, 5, 8, 11), 300, 0.01, 1024)
     out = np.zeros((1024, 10, 3276), np.complex64)
     tensors = [torch.from_numpy(array) for array in (coefficient, x, out)]
     taken = race(
@@ -30,7 +32,7 @@ def speed():
         pause=0.2,
     )
     for name, seconds in taken.items():
-        figure(f"[1024, 4, 3276], L = 10: {name}", seconds * 1e3, "ms")
+        figure(f"[1024, 4, 3276], L = 10, {weights} weights: {name}", seconds * 1e3, "ms")
     for way in ("", ", allocating"):
         ratio = taken[f"adump{way}"] / taken[f"torch.bmm{way}"]
         figure(f"adump over torch.bmm{way}", ratio, "x", at_most=1.15)
@@ -56,5 +58,6 @@ def memory():
 
 
 if __name__ == "__main__":
-    speed()
+    speed("complex")
+    speed("Wiener")
     memory()

@@ -15,14 +15,14 @@ _OVERHEAD_BYTES = 600
 def described(info: TensorInfo, note: str) -> TensorInfo:
     """`info` with a description in place of its tensor, which `note` says why it lacks."""
     if isinstance(info.tensor, Tensor):
-        return replace(info, tensor=replace(info.tensor, source=None, note=note))
+        return info.but(tensor=replace(info.tensor, source=None, note=note))
     try:
         name, shape, device = adapters.adapter_for(info.tensor).describe(info.tensor)
     except Exception as error:
         name, shape, device, note = dtypes.BYTES, (0,), "", f"not stored: {error}"
     if name not in dtypes.ITEMSIZES or len(shape) > MAX_RANK:
         name, shape, note = dtypes.BYTES, (0,), f"{note} ({name} {list(shape)})"
-    return replace(info, tensor=Tensor(name, shape, device=device, note=note))
+    return info.but(tensor=Tensor(name, shape, device=device, note=note))
 
 
 def copied(info: TensorInfo) -> TensorInfo:
@@ -33,7 +33,7 @@ def copied(info: TensorInfo) -> TensorInfo:
     except Exception as error:
         return described(info, f"not stored: {error}")
     device = described(info, "").tensor.device
-    return replace(info, tensor=replace(copy, device=device))
+    return info.but(tensor=replace(copy, device=device))
 
 
 def held_bytes(info: TensorInfo) -> int:

@@ -3,6 +3,7 @@
 import linecache
 import os
 import traceback
+from collections.abc import Sequence
 from contextvars import Token
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from adump.model.errors import AdumpError
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task, TensorType
+from adump.storage.records import TensorRecord
 
 if TYPE_CHECKING:
     from adump.builders.registry import Entry
@@ -34,14 +36,14 @@ class Launch:
     index: int | None = None  # in the dump, once written
     parent: "Launch | None" = None
     token: "Token[Launch | None] | None" = None
-    wanted = True  # by the filters
+    has_scratch = False  # workspaces or buffers, which an exception report reads again
     step = start = thread = order = 0
     end: int | None = None
     exception: ExceptionInfo | None = None
     entry: "Entry | None" = None  # in the exception registry
     notes: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
-    digests: tuple[str, ...] = ()  # of the inputs as they were saved
+    saved: Sequence[TensorRecord] = ()  # the tensors as they were written at the start
 
     def __init__(self, observer: Observer, info: OperatorInfo, site: CallSite | None) -> None:
         self._observer = observer

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from threading import get_native_id
+from threading import get_ident
 from typing import Any, Self
 
 from adump.builders import active, environment
@@ -116,8 +116,9 @@ class Recorder:
         if info.task is None:
             raise invalid("the operator's task", None, "set with .task() for it to be found again")
         self._start(launch)
-        self._recorded = True
-        self._registry.settle(self._registry.add(launch, info.task), launch)
+        launch.start, self._recorded = time.time_ns(), True
+        if entry := self._registry.add(launch, info.task):
+            self._registry.settle(entry, launch)
 
     def clear(self, device_id: int, stream_id: int) -> None:
         """Drop one stream's resident (non-aging) operators from the exception registry."""
@@ -183,33 +184,29 @@ class Recorder:
         details = launch.info.details
         launch.step = self._step if details is None or details.step is None else details.step
         launch.order = next(self._orders)
-        launch.thread = get_native_id()
-        launch.start = time.time_ns()
+        launch.thread = get_ident()
         if details and details.buffers:
-            launch.device_infos = launch.read_buffers()
+            launch.device_infos, launch.has_scratch = launch.read_buffers(), True
 
     def _entered(self, launch: Launch) -> None:
         self._start(launch)
         info, sink = launch.info, self._sink
-        if self._filtered:
-            launch.wanted = self.wants(info.type, info.name, launch.step)
+        wanted = not self._filtered or self.wants(info.type, info.name, launch.step)
         if sink is None or sink.stopped or self._closed:
-            launch.wanted = False
             return
+        if wanted:
+            self._recorded = True
+            launch.parent = self._innermost.get()
+            launch.token = self._innermost.set(launch)
+            if self.settings.poison:
+                launch.poisoned = _poison(launch.tensors)
+            launch.start = time.time_ns()
+            if self._direct:
+                sink.begin(launch, launch.tensors)
+            elif self._flight:
+                self._flight.begin(launch)
         if info.task is not None:
             launch.entry = self._registry.add(launch, info.task)
-        if not launch.wanted:
-            return
-        self._recorded = True
-        launch.parent = self._innermost.get()
-        launch.token = self._innermost.set(launch)
-        if self.settings.poison:
-            launch.poisoned = _poison(launch.tensors)
-        if self._direct:
-            sink.begin(launch, launch.tensors)
-        elif self._flight:
-            self._flight.begin(launch)
-        launch.start = time.time_ns()
 
     def _left(self, launch: Launch, error: BaseException | None) -> None:
         launch.end = time.time_ns()
@@ -233,7 +230,7 @@ class Recorder:
             launch.entry = None
             self._registry.settle(entry, launch)
         elif self._flight:  # it has copies, and must not keep the program's tensors alive too
-            launch.tensors, launch.info = (), replace(launch.info, tensors=())
+            launch.tensors, launch.info = (), launch.info.but(tensors=())
 
     def _after_fork(self) -> None:
         if self._sink:

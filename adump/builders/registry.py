@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections import deque
-from dataclasses import replace
 
 from adump.builders.holding import described, held_bytes
 from adump.builders.launch import Launch
@@ -19,15 +18,13 @@ _RELEASED = "not stored: it was freed before the exception was reported"
 class Entry:
     """What is still known of a launch: all of it, or only its index in the dump."""
 
-    __slots__ = ("index", "launch", "order", "others", "reported", "weak")
+    # Class-level defaults, since most entries leave these alone.
+    others = 0  # earlier launches of its kind with the same ids
+    reported = False
+    weak: list[weakref.ref[object] | None] | None = None
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch: Launch | None = launch
-        self.order = launch.order
-        self.index: int | None = None
-        self.others = 0  # earlier launches of its kind with the same ids
-        self.reported = False
-        self.weak: list[weakref.ref[object] | None] | None = None
+    def __init__(self, launch: Launch | None, order: int, index: int | None) -> None:
+        self.launch, self.order, self.index = launch, order, index
 
     def tensors(self) -> tuple[TensorInfo, ...]:
         """The launch's tensors, as far as they are alive."""
@@ -36,7 +33,7 @@ class Entry:
             return tensors
         alive = (ref and ref() for ref in self.weak)
         return tuple(
-            info if tensor is None else replace(info, tensor=tensor)
+            info if tensor is None else info.but(tensor=tensor)
             for info, tensor in zip(tensors, alive, strict=True)
         )
 
@@ -58,9 +55,11 @@ class ExceptionRegistry:
         self._holding: deque[tuple[Entry, int]] = deque()
         self._held_bytes = 0
 
-    def add(self, launch: Launch, task: Task) -> Entry:
+    def add(self, launch: Launch, task: Task) -> Entry | None:
+        """Enter a launch. If an entry is returned, `settle` it once the launch is over."""
+        info, kept = launch.info, launch.index is None or launch.has_scratch
         key = task.device_id, task.stream_id, task.task_id, task.context_id
-        entry, aging = Entry(launch), launch.info.aging
+        entry, aging = Entry(launch if kept else None, launch.order, launch.index), info.aging
         entries = self._aging if aging else self._resident
         with self._lock:
             if earlier := entries.get(key):
@@ -73,18 +72,13 @@ class ExceptionRegistry:
                     entries[oldest].others -= 1
                     if entries[oldest].others < 0:
                         del entries[oldest]
-        return entry
+        return entry if kept else None
 
     def settle(self, entry: Entry, launch: Launch) -> None:
         """The launch has returned: keep of it only what a later report could add."""
-        info = launch.info
         if launch.index is not None:
-            entry.index = launch.index
-            launch.tensors = tuple([t for t in launch.tensors if t.type is TensorType.WORKSPACE])
-            if not launch.tensors and not (info.details and info.details.buffers):
-                entry.launch = None
-                return
-        launch.info = replace(info, tensors=())
+            launch.tensors = tuple(t for t in launch.tensors if t.type is TensorType.WORKSPACE)
+        launch.info = launch.info.but(tensors=())
         size = sum(map(held_bytes, launch.tensors))
         with self._lock:
             self._holding.append((entry, size))

@@ -23,9 +23,9 @@ from adump.storage.log import RecordTooLarge
 from adump.storage.records import Begin, End, Report, TensorRecord
 from adump.storage.writer import Writer, describe_storage
 
-# Looking up an enum's member is slow enough to show on the capture path.
-_INPUT, _DATA, _SHAPE = TensorType.INPUT, Keep.DATA, Keep.SHAPE
-_OK = Status.OK
+# Looking up an enum's member, or one of NumPy's, is slow enough to show on the capture path.
+_DATA, _SHAPE = Keep.DATA, Keep.SHAPE
+_OK, _WORKSPACE, _ARRAY = Status.OK, TensorType.WORKSPACE, np.ndarray
 _LEAST_FIRST = [Keep.SHAPE, Keep.DIGEST, Keep.STATISTICS, Keep.DATA]
 
 
@@ -108,14 +108,10 @@ class Sink:
         return getattr(error, "strerror", None) or str(error)
 
     def _begin(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
-        info, slots, saved, digests = launch.info, [0, 0, 0], [], []
+        info, slots, saved = launch.info, [0, 0, 0], []
         for tensor in tensors:
             role = tensor.type
-            if role is _INPUT:
-                record = self._tensor(tensor, slots[role], self._keep_inputs)
-                digests.append(record.digest)
-            else:
-                record = self._tensor(tensor, slots[role], _SHAPE)
+            record = self._tensor(tensor, slots[role], _SHAPE if role else self._keep_inputs)
             slots[role] += 1
             saved.append(record)
         begin = Begin(
@@ -146,30 +142,32 @@ class Sink:
             begin.context = values.encode_all(details.context or {}) or None
             begin.notes += details.notes
         self._append(begin)
-        launch.index, launch.digests = begin.op, tuple(digests)
+        launch.index, launch.saved = begin.op, saved
+        if slots[_WORKSPACE]:
+            launch.has_scratch = True
 
     def _end(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
         assert launch.index is not None
         keep = _SHAPE if self.stopped else self._keep_outputs
         slots, saved = [0, 0, 0], []
-        for tensor in tensors:
+        for position, tensor in enumerate(tensors):
             role = tensor.type
             slot = slots[role]
-            slots[role] += 1
-            if role is not _INPUT:
+            slots[role] = slot + 1
+            if role:
                 record = self._tensor(tensor, slot, keep)
-                if launch.poisoned:
-                    record.poisoned = sum(slots) - 1 in launch.poisoned
+                record.poisoned = position in launch.poisoned
                 saved.append(record)
-            elif (before := launch.digests[slot]) and not self.stopped:
-                value = tensor.tensor
-                small = type(value) is np.ndarray and value.nbytes < self._small_limit
-                if small and value.flags.c_contiguous and small_digest(value.tobytes()) == before:
-                    continue
+                continue
+            before, value = launch.saved[position], tensor.tensor
+            small = type(value) is _ARRAY and value.nbytes < self._small_limit
+            if small and not before.strides and small_digest(value.tobytes()) == before.digest:
+                continue
+            if before.digest and not self.stopped:
                 # Storing unchanged data costs a digest and no space, if it was stored before.
                 again = _DATA if keep is self._keep_inputs is _DATA else Keep.DIGEST
                 record = self._tensor(tensor, slot, again)
-                if record.digest != before:
+                if record.digest != before.digest:
                     saved.append(record if again is keep else self._tensor(tensor, slot, keep))
         end = End(launch.index, saved, launch.end, _OK, None, (), launch.notes)
         if launch.exception:
@@ -191,7 +189,7 @@ class Sink:
     def _tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:
         value = info.tensor
         if (
-            type(value) is np.ndarray
+            type(value) is _ARRAY
             and (name := self._plain.get(value.dtype))
             and info.details is None
             and (keep is _SHAPE or (keep is _DATA and value.nbytes < self._small_limit))

@@ -132,13 +132,13 @@ class _Mode(_python_dispatch.TorchDispatchMode):
 
         def limited(info: TensorInfo) -> TensorInfo:
             if info.name in schema.unread and info.type is TensorType.INPUT:
-                return replace(info, details=_UNREAD)
+                return info.but(details=_UNREAD)
             if not schema.view:
                 return info
             if info.tensor in self._unwritten:
-                return replace(info, details=_UNWRITTEN)
+                return info.but(details=_UNWRITTEN)
             sliver = view is not None and info.tensor.numel() > _LARGE_BASE + _SMALL_SHARE * shown
-            return replace(info, details=replace(_VIEW, keep=Keep.SHAPE) if sliver else _VIEW)
+            return info.but(details=replace(_VIEW, keep=Keep.SHAPE) if sliver else _VIEW)
 
         return tuple(map(limited, tensors)), arguments
 

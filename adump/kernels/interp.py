@@ -132,12 +132,17 @@ def _on_host(x: Array, coefficient: Array, out: Array | None, shape: Shape) -> A
     # One thread's results would otherwise be another's inputs.
     x, coefficient = (a.copy() if np.may_share_memory(a, out) else a for a in (x, coefficient))
     multiply = _multiply_halves if x.dtype.itemsize == 4 else np.matmul
+    target = out
+    if all(a.dtype == np.complex64 and a.strides[2] == 8 for a in (x, out)) and (
+        not coefficient.imag.any()
+    ):  # the usual weights are real, which halves the arithmetic
+        coefficient, x, target = coefficient.real.copy(), x.view(np.float32), out.view(np.float32)
     count = min(threads.available(), shape[0]) if out.size >= _THREADED_FROM else 1
 
     def run(part: int) -> None:
         rows = slice(shape[0] * part // count, shape[0] * (part + 1) // count)
         with np.errstate(all="ignore"):
-            multiply(coefficient[rows], x[rows], out[rows])
+            multiply(coefficient[rows], x[rows], target[rows])
 
     # BLAS would split each small product over threads; splitting the batches is much faster.
     for _ in threads.in_parallel(run, range(count)):

@@ -1,11 +1,20 @@
 """An operator as its launcher describes it: live tensors, before anything is written."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Self
+
+import msgspec
 
 from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout, Task, TensorType
+
+
+class _Quick(msgspec.Struct, frozen=True, eq=False):
+    """Made for every launch. A frozen dataclass takes ten times as long to build."""
+
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
 
 
 class Keep(Enum):
@@ -30,8 +39,7 @@ class TensorDetails:
     note: str = ""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class TensorInfo:
+class TensorInfo(_Quick, frozen=True):
     """A live tensor. `args_offset` is the index of its 8-byte slot in the argument block."""
 
     tensor: Any
@@ -59,8 +67,7 @@ class OperatorDetails:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class OperatorInfo:
+class OperatorInfo(_Quick, frozen=True):
     """One launch. Among `arguments`, a `TensorRef` marks where a tensor stood in the call."""
 
     type: str
@@ -69,6 +76,6 @@ class OperatorInfo:
     task: Task | None
     tensors: tuple[TensorInfo, ...]
     device_infos: tuple[DeviceInfo, ...] = ()
-    additional_info: Mapping[str, str] = field(default_factory=dict)
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    additional_info: Mapping[str, str] = {}
+    arguments: Mapping[str, Any] = {}
     details: OperatorDetails | None = None

@@ -134,6 +134,11 @@ class Tensor:
 
     def stored_bytes(self) -> Iterator[memoryview]:
         """The bytes that `digest` covers, a block at a time."""
+        if isinstance(self.source, ArraySource) and self.source.array.shape == self.packed_shape:
+            packed = self.source.array.transpose(self.order)
+            if packed.flags.c_contiguous:  # in one piece, which chunks can be cut from uncopied
+                yield digests.bytes_of(packed)
+                return
         read = self.source.stored if isinstance(self.source, StridedSource) else self.read
         for box in boxes(self.packed_shape, [self.order]):
             yield digests.bytes_of(read(box).transpose(self.order))

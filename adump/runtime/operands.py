@@ -1,7 +1,6 @@
 """A node's values as an operator's tensors, and where each of them came from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,7 +128,7 @@ class Operands:
     def _labelled(self, info: TensorInfo) -> TensorInfo:
         fits = self._is_interp and len(_shape(info.tensor)) == len(interp_rules.OUTPUT_AXES)
         axes, batch = interp_rules.OUTPUT_AXES if fits else (), self._batch_of(info.tensor)
-        return replace(info, details=TensorDetails(axes, batch=batch) if axes or batch else None)
+        return info.but(details=TensorDetails(axes, batch=batch) if axes or batch else None)
 
 
 def _inherited_batch(

@@ -59,10 +59,10 @@ class LogWriter:
     def append(self, record: Record) -> int:
         """Write the held data and `record`, and return the frame's address."""
         body = records.encode(record)
-        if len(body) > MAX_RECORD_BYTES:
-            raise RecordTooLarge(f"a record of {len(body):,} bytes is past the limit of 64 MiB")
-        if self._free + len(body) > self._limit:
-            self._grow(len(body))
+        if (size := len(body)) > MAX_RECORD_BYTES:
+            raise RecordTooLarge(f"a record of {size:,} bytes is past the limit of 64 MiB")
+        if self._free + size > self._limit:
+            self._grow(size)
         return self._write(body)
 
     def _write(self, body: bytes) -> int:
@@ -70,7 +70,9 @@ class LogWriter:
         # Seeded by its address, a frame inside a tensor's data can never pass for one of ours.
         checksum = xxh3_64_intdigest(body, at)
         held[0] = _HEAD.pack(_MAGIC, self._free - at - _HEAD_BYTES, len(body), checksum)
-        write_at(self._fd, b"".join([*held, body]), at)
+        frame = b"".join([*held, body])
+        if os.pwrite(self._fd, frame, at) < len(frame):
+            write_at(self._fd, frame, at)
         self._at = end = self._free + len(body)
         self._held, self._free = [b""], end + _HEAD_BYTES
         return at
@@ -79,7 +81,7 @@ class LogWriter:
         self._container.afford(needed)
         if len(self._held) > 1:
             self._write(b"")
-        wanted = min(max(self._total // 4, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
+        wanted = min(max(self._total // 2, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
         wanted = int(min(wanted, max(self._container.room / 8, 2048)))
         size = max(wanted, needed + _HEAD_BYTES + 2 * _LINK.size + 1024)
         dataset, address = self._container.reserve((size,), np.dtype(np.uint8))

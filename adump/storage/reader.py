@@ -73,7 +73,7 @@ class StoredDump(Dump):
 
     def _build(self, problems: list[str]) -> tables.Tables:
         live = self.header.closed is None
-        return tables.Tables(log.scan(self.file, self.header.log, problems, live), problems)
+        return tables.Tables.of(log.scan(self.file, self.header.log, problems, live), problems)
 
     def close(self) -> None:
         self.file.close()

@@ -1,4 +1,4 @@
-"""The operator and tensor tables, built from the log for closing and for reading alike."""
+"""The operator and tensor tables, built from records for closing and for reading alike."""
 
 import struct
 from array import array
@@ -14,7 +14,7 @@ from adump.model.errors import DamageError
 from adump.model.records import Status, TensorType
 from adump.storage.files import InputFile
 from adump.storage.header import USER_BLOCK_BYTES, TablePlace
-from adump.storage.records import Begin, Metadata, Record, Report
+from adump.storage.records import Begin, End, Metadata, Record, Report
 
 Columns = Mapping[str, str]  # "S" is UTF-8 text, as wide as the table's longest
 
@@ -40,12 +40,12 @@ _LONGEST_TEXT = 128  # a record keeps the rest
 _BATCH_ROWS = 1 << 15
 _STATUSES = list(Status)
 _UNFINISHED, _FAILED = _STATUSES.index(Status.UNFINISHED), _STATUSES.index(Status.FAILED)
-_ROW = struct.Struct("<qI?q32s")
+_pack_row = struct.Struct("<qI?q32s").pack
 _ROW_DTYPE = np.dtype(
     [("op", "<i8"), ("form", "<u4"), ("after", "u1"), ("address", "<i8"), ("digest", "S32")]
 )
 _WIDTH = len(_NUMBERS) + 1  # and the status
-_NUMBER_ROW = struct.Struct(f"={_WIDTH}q")
+_pack_numbers = struct.Struct(f"={_WIDTH}q").pack
 _END_NS, _END, _REPORT, _STATUS = 3, 5, 6, 7
 
 
@@ -61,57 +61,59 @@ def table_dtype(columns: Columns, widths: Mapping[str, int]) -> DType:
 class Tables:
     """Rows are held packed, and widened a batch at a time, since there may be millions."""
 
-    def __init__(self, log: Iterable[tuple[int, Record]], problems: list[str]) -> None:
+    def __init__(self) -> None:
         self.metadata: dict[str, Any] = {}
         self._names: list[bytes] = []
         self._types: list[bytes] = []
         self._numbers = array("q")
         self._rows = bytearray()
         self._forms: dict[tuple[Any, ...], int] = {}
-        # This loop is a fifth of what a small operator costs to capture, hence all the locals.
-        types: dict[str, bytes] = {}
-        names, numbers, forms, rows = self._names, self._numbers, self._forms, self._rows
-        pack = _ROW.pack
+        self._cells: dict[str, bytes] = {}
+
+    @classmethod
+    def of(cls, log: Iterable[tuple[int, Record]], problems: list[str]) -> "Tables":
+        """The tables of a log that may have lost records, or hold ones that make no sense."""
+        tables = cls()
         for address, record in log:
             if isinstance(record, Metadata):
-                self.metadata.update(record.values)
+                tables.metadata.update(record.values)
                 continue
-            op, ended = record.op, type(record) is not Begin
-            if op > address >> 5:
+            ended = isinstance(record, End)
+            if record.op > address // 32 or (record.op < len(tables._names) and not ended):
                 problems.append(f"the record at byte {address:,} names an impossible operator")
                 continue
-            while len(names) < op + ended:  # operators whose `Begin` is lost
-                self._add(b"", b"", (0, -1, -1, -1, 0, 0, 0, _UNFINISHED))
-            time = -1 if record.time is None else record.time
-            if not isinstance(record, Begin):
-                row = op * _WIDTH
-                if type(record) is Report:
-                    numbers[row + _REPORT] = address
-                else:
-                    numbers[row + _END], numbers[row + _END_NS] = address, time
-                if numbers[row + _STATUS] != _FAILED:
-                    numbers[row + _STATUS] = _STATUSES.index(record.status)
-            elif op == len(names):
-                kind = types.get(record.type) or types.setdefault(record.type, cell(record.type))
-                parent = -1 if record.parent is None else record.parent
-                values = record.step, parent, time, -1, address, 0, 0, _UNFINISHED
-                self._add(kind, cell(record.name), values)
-            else:
-                problems.append(f"the record at byte {address:,} begins operator {op} again")
-                continue
-            for t in record.tensors:
-                if ended or not t.role:
-                    key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
-                    form = forms.get(key) or forms.setdefault(key, len(forms))
-                    at = (
-                        NO_DATA if t.address is None else OWN_DATASET if t.compressed else t.address
-                    )
-                    rows += pack(op, form, ended, at, t.digest.encode("ascii", "replace"))
+            while len(tables._names) < record.op + ended:  # operators whose `Begin` is lost
+                tables.add(0, Begin(len(tables._names), "", "", []))
+            tables.add(address, record)
+        return tables
 
-    def _add(self, kind: bytes, name: bytes, numbers: tuple[int, ...]) -> None:
-        self._types.append(kind)
-        self._names.append(name)
-        self._numbers.frombytes(_NUMBER_ROW.pack(*numbers))
+    def add(self, address: int, record: Begin | End) -> None:
+        """Take in the next operator's `Begin`, or an earlier one's `End` or `Report`."""
+        op, numbers, forms = record.op, self._numbers, self._forms
+        time = -1 if record.time is None else record.time
+        ended = isinstance(record, End)
+        if isinstance(record, End):
+            row = op * _WIDTH
+            if type(record) is Report:
+                numbers[row + _REPORT] = address
+            else:
+                numbers[row + _END], numbers[row + _END_NS] = address, time
+            if numbers[row + _STATUS] != _FAILED:
+                numbers[row + _STATUS] = _STATUSES.index(record.status)
+        else:
+            kind = record.type
+            self._types.append(self._cells.get(kind) or self._cells.setdefault(kind, cell(kind)))
+            self._names.append(cell(record.name))
+            parent = -1 if record.parent is None else record.parent
+            numbers.frombytes(
+                _pack_numbers(record.step, parent, time, -1, address, 0, 0, _UNFINISHED)
+            )
+        for t in record.tensors:
+            if ended or not t.role:
+                key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
+                form = forms.setdefault(key, len(forms))
+                at = NO_DATA if t.address is None else OWN_DATASET if t.compressed else t.address
+                self._rows += _pack_row(op, form, ended, at, t.digest.encode("ascii", "replace"))
 
     def operators(self) -> tuple[int, dict[str, int], Iterator[Array]]:
         """The row count, the text columns' widths, and the rows in batches."""

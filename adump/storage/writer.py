@@ -45,6 +45,7 @@ class Writer:
         self._sync = sync
         self._broken = False
         self._header = Header()
+        self._tables = tables.Tables()
         self._metadata: dict[str, Any] = {}
         self._container = Container(path, overwrite, max_bytes)
         try:
@@ -85,7 +86,7 @@ class Writer:
                 raise BudgetSpent
         if self._broken:
             return
-        self._log.append(record)
+        self._tables.add(self._log.append(record), record)
         self.count += begins
         if self._sync:
             self._log.sync()
@@ -127,7 +128,7 @@ class Writer:
     def _finish(self) -> Closed:
         metadata = Metadata(self._metadata)
         metadata_address = self._log.append(metadata)
-        built = tables.Tables(log.scan(self._file, self._header.log, []), [])
+        built = self._tables
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
 

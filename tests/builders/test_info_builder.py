@@ -35,7 +35,7 @@ def test_a_name_given_again_replaces_in_place_and_a_built_record_stays():
         1,
         (),
     )
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(AttributeError):
         first.name = "other"
     with pytest.raises(TypeError):
         first.additional_info["a"] = "other"

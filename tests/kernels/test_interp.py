@@ -36,6 +36,13 @@ def test_threads_write_every_batch_into_a_strided_out(dtype):
     assert np.abs(out.astype("c16") - exact).max() < (1e-5 if dtype is np.complex64 else 2e-2)
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_real_weights(step):
+    x, coefficient = normal(0, 9, 4, 6000, dtype="c8")[..., ::step], normal(1, 9, 10, 4) + 0j
+    exact = np.einsum("blr,brs->bls", coefficient.astype("c16"), x)
+    assert np.abs(interp_with_coeff(x, coefficient.astype("c8")) - exact).max() < 1e-5
+
+
 def test_in_place_and_empty():
     x, coefficient = normal(0, 64, 2, 3276, dtype="c8"), normal(1, 64, 2, 2, dtype="c8")
     exact = coefficient @ x[::-1]
