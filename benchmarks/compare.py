@@ -14,12 +14,12 @@ from benchmarks.harness import ADUMP, figure, measure, race, scratch
 
 
 def polygraphy_check(actual, expected):
-    from polygraphy.comparator import CompareFunc, IterationResult
+    from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
     sides = (IterationResult({"y": array}) for array in (actual, expected))
-    assert CompareFunc.simple(rtol=1e-5, atol=1e-5)(*sides)["y"]
+    assert SimpleCompareFunc(rtol=1e-5, atol=1e-5)(*sides)["y"]
 
 
 def arrays(folder):

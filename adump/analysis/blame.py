@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from adump.analysis.judging import Evidence
+from adump.analysis.evidence import Evidence
 from adump.analysis.results import OpResult, Verdict
+
+DRIFT = "it is outside the tolerance, but only by rounding that earlier operators carried in"
 
 
 class _Made(NamedTuple):
@@ -15,6 +17,7 @@ class _Made(NamedTuple):
     origin: int | None = None
     drifted: bool = False
     passes_source: bool = False  # unjudged, and made from changed source data
+    unchecked: bool = False
 
 
 def settle(evidence: Sequence[Evidence]) -> None:
@@ -24,12 +27,15 @@ def settle(evidence: Sequence[Evidence]) -> None:
         result = item.result
         cause, origin, passes_source = _cause(item, made)
         drifted = False
+        if result.verdict is Verdict.FAULT and (producer := _producer_of_numbers(item, made)):
+            result.verdict, origin = Verdict.INHERITED, producer.origin
+            cause = f"the difference in an argument comes from {producer.cause}"
         if result.verdict is Verdict.INHERITED:
             if cause:
                 result.reason, result.origin = cause, origin
             elif item.drift:
                 result.verdict, drifted = Verdict.MATCH, True
-                result.notes += ("it differs only by rounding that earlier operators carried in",)
+                result.notes += (DRIFT,)
             elif item.cleared:
                 result.reason = "small differences in its inputs have grown past the tolerance"
             else:
@@ -43,9 +49,19 @@ def settle(evidence: Sequence[Evidence]) -> None:
             cause, origin = f"op {result.index}", result.index
         elif origin is not None:
             cause = cause.rpartition(" comes from ")[2]
-        drifted |= result.verdict is Verdict.UNCHECKED and not passes_source
-        content = _Made(result.index, cause, origin, drifted, passes_source)
+        unchecked = result.verdict is Verdict.UNCHECKED
+        drifted |= unchecked and not passes_source and not result.computes
+        content = _Made(result.index, cause, origin, drifted, passes_source, unchecked)
         made.update((digest, content) for digest in item.made if digest)
+
+
+def _producer_of_numbers(item: Evidence, made: dict[str, _Made]) -> _Made | None:
+    """Where the changed arguments come from, if each is an earlier operator's wrong result."""
+    found = [
+        next((made[digest] for digest in digests if digest in made and made[digest].cause), None)
+        for digests in item.numbers
+    ]
+    return found[0] if found and all(found) else None
 
 
 def _cause(item: Evidence, made: dict[str, _Made]) -> tuple[str, int | None, bool]:
@@ -63,6 +79,9 @@ def _cause(item: Evidence, made: dict[str, _Made]) -> tuple[str, int | None, boo
             unjudged_source |= close is None
             if close is False:
                 found.append((f"changed source data: no recorded operator produced {label}", None))
+        elif close is False and producer.unchecked and not producer.drifted:
+            source = f"op {producer.by} (unchecked)"
+            found.append((f"the difference in {label} comes from {source}", producer.by))
         elif close is False and not producer.drifted:
             found.append(
                 (f"{label} is from op {producer.by}, and another in the expected run", None)

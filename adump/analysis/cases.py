@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adump.analysis.comparison import Basis, Comparison, compare_tensors, make_trial
+from adump.analysis.comparison import LOOSER, Basis, Comparison, compare_tensors, make_trial
 from adump.analysis.results import TensorResult
-from adump.analysis.tolerance import NO_OVERRIDE, Override, loosest
+from adump.analysis.tolerance import NO_OVERRIDE, Override
 from adump.analysis.trial import Trial
-from adump.kernels.expected import Reference, Unchecked, operator_precision
+from adump.kernels.expected import Reference, Unchecked, operator_precision, targets
 from adump.model import dtypes, poison
 from adump.model.blocks import Box, c_strides
 from adump.model.dtypes import Array, Precision
@@ -55,7 +55,7 @@ class Case:
         if a is not None and e is not None:
             found = compare_tensors(a, e, self.override, self.declared, self.bound, metrics)
             if self.reference:  # a reference's wider dtype is no news
-                notes = tuple(note for note in found.notes if "looser tolerance" not in note)
+                notes = tuple(note for note in found.notes if LOOSER not in note)
                 found = replace(found, notes=notes)
             if told := tuple(side.note for side in (a, e) if side.note and side.has_data):
                 found = replace(found, notes=found.notes + told)
@@ -64,10 +64,6 @@ class Case:
         shown = a or e
         assert shown is not None
         return TensorResult(self.label, shown.dtype_name, shown.shape, found)
-
-
-def _label(op: Operator, tensor: Tensor) -> str:
-    return tensor.label + " after" * (tensor not in op.outputs)
 
 
 def reference_cases(op: Operator, reference: Reference, override: Override) -> list[Case]:
@@ -82,25 +78,15 @@ def reference_cases(op: Operator, reference: Reference, override: Override) -> l
         raise Unchecked(f"no data for {op.results[0].label}")
     cases = []
     expectations = reference.expect(op)
-    for position, expected in enumerate(expectations):
-        actual = op.results[position] if position < len(op.results) else None
-        if expected is None:
-            continue
-        if actual is None and not op.results:
-            # A kernel that works in place may rightly have left its input as it was.
-            actual = next((t for t in op.inputs if t.shape == expected.values.shape), None)
-        if actual is None:
+    judged = targets(op, expectations)
+    for position, (actual, expected) in enumerate(zip(judged, expectations, strict=True)):
+        if expected and actual:
+            label = actual.label + " after" * (actual not in op.outputs)
+            limits = override, operator_precision(op, actual), expected.bound
+            cases.append(Case(label, actual, expected.values, *limits, reference, position))
+        elif expected:
             cases.append(Case(f"output {position}", None, expected.values))
-            continue
-        floating = dtypes.is_floating(actual.dtype_name)
-        limits = override if floating else _EXACT if loosest(expected.values) else NO_OVERRIDE
-        declared = operator_precision(op, actual)
-        label, bound = _label(op, actual), expected.bound
-        cases.append(
-            Case(label, actual, expected.values, limits, declared, bound, reference, position)
-        )
-    cases += (Case(extra.label, extra, None) for extra in op.outputs[len(expectations) :])
-    return cases
+    return cases + [Case(extra.label, extra, None) for extra in op.outputs if extra not in judged]
 
 
 def pair_cases(actual: Operator, expected: Operator, override: Override) -> list[Case]:

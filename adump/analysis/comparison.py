@@ -17,6 +17,7 @@ from adump.model.errors import AdumpError, warn
 from adump.model.tensor import Tensor
 
 TOO_LOOSE = "an all-zero output would have passed this tolerance too"
+LOOSER = "the looser tolerance applies"
 ONLY_STATISTICS = "only statistics were compared: swapped, shifted or a few wrong values pass too"
 
 
@@ -111,7 +112,8 @@ def make_trial(
         actual, expected = unpadded, replace(expected, shape=unpadded.shape)
     if bound is not None and not override:
         return Trial(actual, expected, Tolerance(), bound)
-    precision = loosest(actual, expected, declared=declared)
+    floating = dtypes.is_floating(actual.dtype_name)
+    precision = loosest(actual, expected, declared=declared) if floating else None
     return Trial(actual, expected, tolerance_for(precision, expected, override))
 
 
@@ -147,9 +149,9 @@ def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
     nan, inf, expected_nan, expected_inf = found.nonfinite
     notes = []
     names = trial.actual.dtype_name, trial.expected.dtype_name
-    if names[0] != names[1] and trial.bound is None and not trial.exact:
-        notes.append(f"{names[0]} against {names[1]}: the looser tolerance applies")
-    if trial.exact and override:
+    if names[0] != names[1] and trial.bound is None and dtypes.is_floating(names[0]):
+        notes.append(f"{names[0]} against {names[1]}: {LOOSER}")
+    if override and not dtypes.is_floating(names[0]):
         notes.append("integers are compared exactly, whatever the tolerance")
     elif (
         override

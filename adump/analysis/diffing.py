@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from adump.analysis import blame
-from adump.analysis.comparison import ONLY_STATISTICS, TOO_LOOSE
+from adump.analysis.comparison import LOOSER, ONLY_STATISTICS, TOO_LOOSE
+from adump.analysis.evidence import Evidence
 from adump.analysis.jobs import (
     BY_REFERENCE,
     Context,
@@ -22,9 +24,9 @@ from adump.analysis.jobs import (
     pair_task,
     shares,
 )
-from adump.analysis.judging import Evidence, Judge
+from adump.analysis.judging import CHANGED_INPUT, Judge
 from adump.analysis.pairing import Pair
-from adump.analysis.replicas import Unit, replica_units
+from adump.analysis.replicas import NO_MAJORITY, Unit, replica_units
 from adump.analysis.results import DiffResult, OpResult, Verdict
 from adump.analysis.rules import Rules, read_rules
 from adump.analysis.tolerance import Override
@@ -63,7 +65,7 @@ def diff(
     override = Override(rtol, atol)
     if across_ranks and expected is not None:
         raise AdumpError("a diff across ranks takes one run; leave out the expected dump")
-    if across_ranks and not override:  # replicas that agree at all agree bit for bit
+    if exact := across_ranks and not override:  # replicas that agree at all agree bit for bit
         override = Override(0, 0)
     parsed = Rules() if rules is None else read_rules(Path(rules))
     judge = Judge(References(references), parsed, override, metrics)
@@ -82,7 +84,9 @@ def diff(
         runner = Runner(Context(judge, job.key, [p for d in dumps for p in d.parts()]), executor)
         stack.callback(runner.context.close)
         problems = [problem for dump in dumps for problem in _problems(dump)]
-        units = replica_units(runner, ours) if across_ranks else _units(runner, job, problems)
+        units = (
+            replica_units(runner, ours, exact) if across_ranks else _units(runner, job, problems)
+        )
         evidence = _judge(runner, units, progress)
         result = DiffResult(
             dumps[0].path,
@@ -100,7 +104,7 @@ def diff(
         blame.excuse_unseen_inputs(ops)
         _diagnose(runner, job, result)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
-    result.notes = list(_notes(result, parsed, across_ranks and len(ours) == 2))
+    result.notes = list(_notes(result, parsed))
     return result
 
 
@@ -187,15 +191,23 @@ def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]
             yield f"a reference is given for {op_type!r}, but no operator has that type.{near}"
 
 
-def _notes(result: DiffResult, rules: Rules, two_ranks: bool) -> Iterator[str]:
+def _notes(result: DiffResult, rules: Rules) -> Iterator[str]:
     matches = [op for op in result.ops if op.verdict is Verdict.MATCH]
-    for note in (ONLY_STATISTICS, TOO_LOOSE):
-        if count := sum(any(note in r.comparison.notes for r in op.results) for op in matches):
-            yield f"for {count:,} of the matches, {note}"
+    told = Counter(
+        note
+        for op in matches
+        for note in {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
+    )
+    for note, count in sorted(told.items()):
+        if any(
+            words in note
+            for words in (ONLY_STATISTICS, TOO_LOOSE, LOOSER, blame.DRIFT, CHANGED_INPUT)
+        ):
+            yield f"for {count:,} of the matches: {note}"
     if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
         yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
-    if two_ranks and not result.passed:
-        yield "two ranks make no majority: either may be the odd one"
+    if any(op.paired_by == NO_MAJORITY and op.verdict is not Verdict.MATCH for op in result.ops):
+        yield "where ranks make no majority, either side of a pair may be the odd one"
     names = {op.name for op in result.ops} if rules.tolerances else set()
     for patterns, _ in rules.tolerances:
         if not any(name in patterns for name in names):

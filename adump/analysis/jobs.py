@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from adump.analysis.cases import Case
 from adump.analysis.diagnosis import diagnose
-from adump.analysis.judging import Evidence, Judge
+from adump.analysis.evidence import Evidence
+from adump.analysis.judging import Judge
 from adump.analysis.pairing import Pair, Sketch, pair
 from adump.analysis.results import Against, OpResult, TensorResult, Verdict
 from adump.model import threads
@@ -21,7 +22,7 @@ from adump.readers import open_dump
 
 R = TypeVar("R")
 
-# In place of a partner: judge by the reference, or not at all, since each rank has its own data.
+# In place of a partner: judge by the reference, or not at all, since the rank has its own data.
 BY_REFERENCE, PER_RANK = "reference", "per rank"
 _MOST_OPEN = 8
 
@@ -158,9 +159,7 @@ def judge_task(
         else:
             excuse = None
             if how == PER_RANK:
-                excuse = OpResult.of(
-                    op, Verdict.UNCHECKED, "no majority: each rank has its own data"
-                )
+                excuse = OpResult.of(op, Verdict.UNCHECKED, "no other rank had the same data")
             elif partner is None and how != BY_REFERENCE:
                 excuse = OpResult.of(op, Verdict.UNMATCHED, "only in the actual dump")
             evidence = context.judge.judge(op, partner, actual.stopped, excuse)

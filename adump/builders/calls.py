@@ -50,9 +50,13 @@ def add_results(launch: Launch, result: Any) -> None:
         if adapters.is_tensor(leaf):
             if not any(leaf is out or adapters.overlaps(leaf, out) for out in declared):
                 launch.output(leaf, name)
-        elif isinstance(leaf, int | float | complex | np.generic) and not declared:
-            launch.output(np.asarray(leaf), name)  # beside declared outputs, it is a status
+        elif isinstance(leaf, int | float | complex | np.generic):
+            if not (declared and isinstance(leaf, int | np.integer | np.bool)):  # or it is a status
+                launch.output(np.asarray(leaf), name)
+        elif leaf is not None:
+            launch.notes += (f"a result of type {type(leaf).__name__} was not stored",)
 
+    result = adapters.unpacked(result)
     named = result.items() if isinstance(result, Mapping) else [("", result)]
     for key, value in named:
         try:

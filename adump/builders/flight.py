@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from adump.builders.holding import copied, described, held_bytes
-from adump.builders.launch import Launch
+from adump.builders.launch import READ_LATE, Launch
 from adump.builders.sink import Sink
 from adump.model.info import Keep, TensorInfo
 from adump.model.records import TensorType
@@ -70,6 +70,8 @@ class FlightRecorder:
         with self._lock:
             waiting = [held for held in self._running.values() if held.launch.index is None]
             for held in sorted([*self._finished, *waiting], key=lambda held: held.launch.order):
+                if not all(isinstance(info.tensor, Tensor) for info in held.before):
+                    held.launch.notes += (READ_LATE,)  # too large to have been copied
                 self._sink.begin(held.launch, held.before)
                 if held.after is not None:
                     self._sink.end(held.launch, held.after)

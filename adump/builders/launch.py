@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _COMMANDS = f"{_PACKAGE}cli{os.sep}"
+READ_LATE = "its inputs were read after the kernel ran, so it may have changed them"
 _LONGEST_TEXT = 1 << 20
 _call_sites: dict[tuple[str, int], CallSite] = {}
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from adump.builders import active, environment
 from adump.builders.flight import FlightRecorder
-from adump.builders.launch import Launch, call_site, exception_info
+from adump.builders.launch import READ_LATE, Launch, call_site, exception_info
 from adump.builders.registry import ExceptionRegistry
 from adump.builders.settings import Mode, Settings
 from adump.builders.sink import Sink
@@ -26,8 +26,6 @@ from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
 from adump.model.validation import integer
 from adump.storage.writer import Writer
-
-_READ_LATE = "its inputs were read after the exception, so the kernel may have changed them"
 
 
 class Recorder:
@@ -169,7 +167,7 @@ class Recorder:
             launch.start, launch.step = launch.start or time.time_ns(), launch.step or self._step
             sink.begin(launch, tensors)
             sink.end(launch, tensors)
-            index, notes = launch.index, notes + [_READ_LATE] * bool(tensors)
+            index, notes = launch.index, notes + [READ_LATE] * bool(tensors)
         after = launch.buffers_after() if launch else ()
         if args_after is not None:
             after += (DeviceInfo("args after execute", 0, len(data := bytes(args_after)), data),)
@@ -223,7 +221,7 @@ class Recorder:
                 self._flight.end(launch)
             else:
                 if error is not None and launch.index is None and not self._direct:
-                    launch.notes += (_READ_LATE,)
+                    launch.notes += (READ_LATE,)
                     sink.begin(launch, launch.tensors)
                 sink.end(launch, launch.tensors)
         if entry := launch.entry:

@@ -40,7 +40,7 @@ class Program:
             if self._is_module:
                 runpy.run_module(self._target, run_name="__main__", alter_sys=True)
             else:
-                runpy.run_path(self._target, run_name="__main__")
+                runpy.run_path(str(Path(self._target).absolute()), run_name="__main__")
         except SystemExit as leaving:
             status = leaving.code
         except BaseException as error:

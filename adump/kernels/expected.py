@@ -7,6 +7,7 @@ from typing import Protocol
 from adump.model import dtypes
 from adump.model.dtypes import Precision
 from adump.model.operator import Operator
+from adump.model.records import Status
 from adump.model.tensor import Tensor
 
 
@@ -23,11 +24,12 @@ class Expected:
     """One result as it should be. Either tensor may compute its values when they are read.
 
     `bound` is the error allowed at each element. Without one, the default tolerance of the
-    operator's precision applies.
+    operator's precision applies. `input` is the slot of the input that should end up like this.
     """
 
     values: Tensor
     bound: Tensor | None = None
+    input: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +45,39 @@ class Reference(Protocol):
     """It must be picklable, since a diff may run in other processes."""
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        """One entry for each of `op.results`; None for one that is left unjudged."""
+        """One entry for each result, as `targets` assigns them; None for one that is left unjudged."""
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""
+
+
+def targets(op: Operator, expected: Sequence[Expected | None]) -> list[Tensor | None]:
+    """The tensor that each entry is about, as the kernel left it; None if there is none.
+
+    Entries go to the outputs in order, and any more to the inputs, for a kernel works in place.
+    """
+    left = [tensor.after or tensor for tensor in op.inputs]
+    found: list[Tensor | None] = [
+        None if not e or e.input is None else left[e.input] for e in expected
+    ]
+    free = [at for at, tensor in enumerate(found) if tensor is None]
+    for at, output in zip(free, op.outputs, strict=False):
+        found[at] = output
+    spare = free[len(op.outputs) :]
+    changed = [tensor for tensor in op.changed_inputs if tensor not in found]
+    for at in spare:
+        if len(changed) == len(spare):
+            found[at] = changed[spare.index(at)]
+        elif (entry := expected[at]) and (changed or not op.outputs) and op.status is Status.OK:
+            # The kernel left some as they were, rightly or not: only shapes can tell which.
+            fitting = [t for t in left if t.shape == entry.values.shape and t not in found]
+            if len(fitting) > 1:
+                raise Unchecked(
+                    "several inputs have the shape of the reference's result; let the reference "
+                    "write to its argument, as the kernel does"
+                )
+            found[at] = next(iter(fitting), None)
+    return found
 
 
 def operator_precision(op: Operator, result: Tensor | None = None) -> Precision | None:

@@ -1,27 +1,26 @@
 """A user's plain function as a reference."""
 
 import contextlib
+import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from adump.kernels import bounds
 from adump.kernels.binding import call_with, result_arrays
-from adump.kernels.expected import Alternative, Expected, Unchecked, operator_precision
+from adump.kernels.expected import Alternative, Expected, Unchecked, operator_precision, targets
 from adump.kernels.loading import load_function
-from adump.model import dtypes
-from adump.model.blocks import Box
+from adump.kernels.trusted import expected_from, single, widened
+from adump.model import adapters, digests, dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 from adump.model.values import Opaque, leaves
 
-# A kernel may be this many times worse than the same function run in float32.
-_MARGIN = 3
+Convert = Callable[[Tensor], Array]
 
 
 @dataclass(frozen=True)
@@ -31,41 +30,42 @@ class FunctionReference:
     function: Callable[..., Any] | str  # or "module:function", which any process can load
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        if any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
-            try:
-                exact = self._run(op, widened)
-            except AdumpError as error:
-                raise Unchecked(f"an argument was not stored, and {error}") from error
-        else:
+        try:
             exact = self._run(op, widened)
-        precision = operator_precision(op)
-        trusted: Sequence[Array] = ()
-        if precision and precision.bits <= 32:
+        except DamageError:
+            raise
+        except AdumpError as error:
+            if any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
+                raise Unchecked(f"an argument was not stored, and {error}") from error
+            raise
+        trusted: dict[tuple[bool, int], Array] = {}
+        if operator_precision(op):
             with contextlib.suppress(AdumpError):  # if it needs float64, the floor has to do
                 trusted = self._run(op, single)
+        bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
         return [
-            expected_from(op, position, values, trusted[position : position + 1])
-            for position, values in enumerate(exact)
+            replace(expected_from(op, target, values, trusted.get(key)), input=entry.input)
+            for (key, values), entry, target in zip(
+                exact.items(), bare, targets(op, bare), strict=True
+            )
         ]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         return iter(())
 
-    def _run(self, op: Operator, convert: Callable[[Tensor], Array]) -> list[Array]:
+    def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
+        """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
         function = load_function(self.function) if isinstance(self.function, str) else self.function
-        inputs = [convert(tensor) for tensor in op.inputs]
         name = getattr(function, "__name__", "function")
+        inputs = [_roomy(op, convert(tensor)) for tensor in op.inputs]
+        before = [_digest(array) for array in inputs]
+        buffers = _buffers(function, op, convert)
         try:
             with np.errstate(all="ignore"):
-                result = call_with(function, op, inputs)
-            if result is None:  # it works in place, as the kernel may
-                arrays = [inputs[tensor.index] for tensor in op.changed_inputs]
-            else:
-                arrays = result_arrays(result)
-            for array in arrays:
+                result = call_with(function, op, inputs, buffers)
+            returned = _in_recorded_order(op, result)
+            for array in returned:
                 dtypes.name_of(array.dtype)
-        except DamageError:
-            raise
         except AdumpError as error:
             raise AdumpError(f"the reference {name} does not fit {op.type}: {error}") from error
         except Exception as error:
@@ -74,66 +74,54 @@ class FunctionReference:
                 f"the reference {name} raised {type(error).__name__}: {error} "
                 f"({frame.filename}:{frame.lineno})"
             ) from error
-        if not arrays:
+        filled = [buffers[t.name] for t in op.outputs if t.name in buffers]
+        returned = filled + [
+            a for a in returned if not any(adapters.overlaps(a, b) for b in filled)
+        ]
+        written = {slot for slot, array in enumerate(inputs) if _digest(array) != before[slot]}
+        # Beside returning every output, writing to an input may be mere thrift with memory.
+        if returned and not op.changed_inputs:
+            written.clear()
+        if written or not returned:
+            written.update(tensor.index for tensor in op.changed_inputs)
+        kept = len(op.outputs)
+        returned[kept:] = [a for a in returned[kept:] if not any(a is inputs[at] for at in written)]
+        if not (returned or written or op.outputs):
+            written = set(range(len(inputs)))  # neither changed anything, and that is the check
+        if not (returned or written):
             raise AdumpError(f"the reference {name} returned no array for {op.type}")
-        return arrays
+        found = {(False, position): array for position, array in enumerate(returned)}
+        return found | {(True, slot): inputs[slot] for slot in sorted(written)}
 
 
-def widened(tensor: Tensor) -> Array:
-    floating = dtypes.is_floating(tensor.dtype_name)
-    dtype = dtypes.wide_dtype(tensor.dtype_name) if floating else tensor.dtype.newbyteorder("=")
-    with np.errstate(invalid="ignore"):
-        return tensor.numpy().astype(dtype)
+def _digest(array: Array) -> str:
+    return digests.digest([digests.bytes_of(array)], array.nbytes)
 
 
-def single(tensor: Tensor) -> Array:
-    if not dtypes.is_floating(tensor.dtype_name):
-        return widened(tensor)
-    with np.errstate(all="ignore"):
-        return tensor.numpy().astype("c8" if dtypes.is_complex(tensor.dtype_name) else "f4")
+def _roomy(op: Operator, array: Array) -> Array:
+    """Integers in 64 bits where the kernel's outputs are wider, as those of int8 products are."""
+    integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
+    narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
+    return array.astype(np.int64) if narrow else array
 
 
-def expected_from(
-    op: Operator,
-    position: int,
-    exact: Array,
-    trusted: Sequence[Array],
-    *,
-    terms: int | None = None,
-    floor: float = 0.0,
-) -> Expected:
-    """`exact`, bounded by the default tolerance plus the error of the `trusted` result, if any.
+def _buffers(function: Callable[..., Any], op: Operator, convert: Convert) -> dict[str, Array]:
+    """Blank arrays for the outputs and workspaces that the function cannot do without."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return {}
+    needed = {p.name for p in parameters if p.default is p.empty} - {t.name for t in op.inputs}
+    return {
+        t.name: convert(Tensor.of(np.zeros(t.shape, t.dtype)))
+        for t in (*op.outputs, *op.workspaces)
+        if t.name in needed and t.has_data
+    }
 
-    `terms` is the longest sum, where the shapes would overstate it. `floor` is always allowed.
-    """
-    values = Tensor.of(exact)
-    result = op.results[position] if position < len(op.results) else None
-    if result is None or not dtypes.is_floating(result.dtype_name):
-        return Expected(values)
-    precision = operator_precision(op, result)
-    assert precision is not None
-    terms = terms or max(
-        (max(t.size // max(exact.size, 1), *t.shape, 1) for t in op.inputs if t.size), default=1
-    )
-    rtol, share = bounds.default_tolerance(precision, terms)
-    floor += share * bounds.typical_magnitude(values) + dtypes.precision(result.dtype_name).tiny
-    rounded = trusted[0] if trusted and trusted[0].shape == exact.shape else exact
 
-    def rounding(box: Box) -> Array:
-        with np.errstate(all="ignore"):
-            wide = dtypes.wide_dtype(values.dtype_name)
-            error = np.abs(rounded[box or ...].astype(wide) - values.read(box))
-            return np.asarray(np.where(np.isfinite(error), error, 0), np.float64)
-
-    if exact.size:
-        # The median, since a function with steps is far off at a few elements by bad luck.
-        usual = np.median(bounds.sample(Tensor("float64", exact.shape, rounding)))
-        floor += 10 * _MARGIN * float(usual)
-
-    def bound(box: Box) -> Array:
-        with np.errstate(all="ignore"):
-            size = np.abs(values.read(box).astype(dtypes.wide_dtype(values.dtype_name)))
-            size = np.where(np.isfinite(size), size, 0)
-            return np.asarray(rtol * size + floor + _MARGIN * rounding(box), np.float64)
-
-    return Expected(values, Tensor("float64", exact.shape, bound))
+def _in_recorded_order(op: Operator, result: Any) -> list[Array]:
+    """Results that have the outputs' names are put in the outputs' order."""
+    result, names = adapters.unpacked(result), [tensor.name for tensor in op.outputs]
+    if isinstance(result, Mapping) and set(result) == set(names):
+        result = [result[name] for name in dict.fromkeys(names)]
+    return result_arrays(result)

@@ -141,9 +141,9 @@ class InterpReference:
     def _product(op: Operator) -> _Product:
         if len(op.inputs) < 2:
             raise Unchecked(f"it has {len(op.inputs)} inputs, and not x and coefficient")
-        named = {tensor.name: tensor for tensor in op.inputs}
-        by_name = "x" in named and "coefficient" in named
-        x, coefficient = (named["x"], named["coefficient"]) if by_name else op.inputs[:2]
+        x, coefficient = op.inputs[:2]
+        if coefficient.name == "x" or x.name.startswith("coef"):
+            x, coefficient = coefficient, x
         if dtypes.BYTES in (x.dtype_name, coefficient.dtype_name):
             raise Unchecked("its inputs have no dtype")
         try:

@@ -13,8 +13,8 @@ from adump.kernels import onnx_node
 from adump.kernels import onnx_rules as rules
 from adump.kernels.bounds import dot_error
 from adump.kernels.expected import Expected, Unchecked, operator_precision
-from adump.kernels.function_reference import expected_from, single, widened
 from adump.kernels.onnx_running import native, run
+from adump.kernels.trusted import expected_from, single, widened
 from adump.model import dtypes
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
@@ -144,7 +144,14 @@ def general(op: Operator, node: onnx_node.Node, exact: list[Array]) -> list[Expe
     judged = replace(op, precision=op.precision or "float32")
     floor = _floor(op, exact[0]) if exact else 0.0
     return [
-        expected_from(judged, at, values, trusted[at : at + 1], terms=terms, floor=floor)
+        expected_from(
+            judged,
+            next(iter(judged.results[at:]), None),
+            values,
+            next(iter(trusted[at:]), None),
+            terms=terms,
+            floor=floor,
+        )
         for at, values in enumerate(exact)
     ]
 

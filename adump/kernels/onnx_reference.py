@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from adump.kernels import onnx_node
 from adump.kernels import onnx_rules as rules
 from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
-from adump.kernels.function_reference import widened
 from adump.kernels.onnx_bounds import (
     cast_to_integers,
     exactly,
@@ -16,6 +15,7 @@ from adump.kernels.onnx_bounds import (
     summed,
 )
 from adump.kernels.onnx_running import element_count, native, run
+from adump.kernels.trusted import widened
 from adump.model import dtypes
 from adump.model.operator import Operator
 from adump.model.values import Opaque, leaves

@@ -1,7 +1,10 @@
 """One view of every framework's tensors. A framework is touched only once the user imported it."""
 
+import dataclasses
 import importlib
+from collections.abc import Mapping
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -60,6 +63,13 @@ def to_numpy(value: Any) -> Array:
         return adapter_for(value).to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise AdumpError(f"a {type(value).__name__} cannot be read as an array: {error}") from error
+
+
+def unpacked(result: Any) -> Any:
+    """A function's result, with a dataclass or namespace turned into a mapping of its fields."""
+    if dataclasses.is_dataclass(result) and not isinstance(result, type | Mapping):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return vars(result) if isinstance(result, SimpleNamespace) else result
 
 
 def overlaps(tensor: Any, other: Any) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]  # one slice per axis, each with a start and a stop and no step
@@ -18,6 +19,7 @@ def box_shape(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
 
 
+@lru_cache(1024)
 def c_strides(shape: Shape) -> Shape:
     """Strides in elements, for C order."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

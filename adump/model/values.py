@@ -34,8 +34,25 @@ class Opaque:
 
     text: str
 
+    @classmethod
+    def of(cls, value: Any) -> "Opaque":
+        # Not its repr: that runs the user's code, and differs between runs by an address.
+        kind = type(value)
+        return cls(f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+
     def __repr__(self) -> str:
         return f"<not stored: {self.text}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """Stands for a member of an enum, by its class's name and its own."""
+
+    type: str
+    name: str
+
+    def __repr__(self) -> str:
+        return f"{self.type}.{self.name}"
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -69,8 +86,12 @@ def encode(value: Any, depth: int = 0) -> Any:
             return {"$complex": [encode(float(value.real)), encode(float(value.imag))]}
         case bytes() | bytearray():
             return {"$bytes": value.hex()}
-        case Enum():
+        case Enum() if isinstance(value, int | str):
             return encode(value.value, depth)
+        case Enum():
+            return {"$enum": f"{kind.__name__}.{value.name}"}
+        case Member():
+            return {"$enum": repr(value)}
         case np.generic() if not isinstance(item := value.item(), np.generic):
             return encode(item, depth)
         case np.dtype() | PurePath() | str():
@@ -81,8 +102,7 @@ def encode(value: Any, depth: int = 0) -> Any:
             dtypes.ITEMSIZES
         ):
             return str(value)
-    # Not its repr: that runs the user's code, and differs between runs by an address.
-    return {"$opaque": f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")}
+    return {"$opaque": Opaque.of(value).text}
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -90,6 +110,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$float": float,
     "$tensor": lambda pair: TensorRef(TensorType(pair[0]), int(pair[1])),
     "$opaque": lambda text: Opaque(str(text)),
+    "$enum": lambda text: Member(*str(text).split(".", 1)),
     "$tuple": tuple,
     "$dict": dict,
     "$slice": lambda parts: slice(*parts),

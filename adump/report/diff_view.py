@@ -134,7 +134,7 @@ def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
         (
             op.verdict,
             f"({op.expected_index})" if op.index is None else op.index,
-            op.name,
+            op.name if op.rank is None else f"{op.name} (rank {op.rank})",
             op.type,
             detail(op),
         )

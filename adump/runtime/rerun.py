@@ -10,7 +10,7 @@ import numpy as np
 
 from adump.kernels import interp_rules
 from adump.kernels.binding import call_with, result_arrays
-from adump.kernels.expected import Reference, Unchecked
+from adump.kernels.expected import Reference, Unchecked, targets
 from adump.kernels.interp import interp_with_coeff
 from adump.model import adapters, dtypes, poison
 from adump.model.codes import OUTPUT_MISMATCH
@@ -89,25 +89,26 @@ def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) ->
 
 def with_reference(op: Operator, reference: Reference) -> Operator:
     """`op` with its reference's values, rounded to the recorded dtypes."""
-    expected, results = list(reference.expect(op)), list(op.results)
-    if results and len(expected) != len(results):
-        raise Unchecked(f"the reference gives {len(expected)} results, and not {len(results)}")
+    expected = reference.expect(op)
     floating = [t.dtype for t in op.inputs if dtypes.is_floating(t.dtype_name)]
-    for position, entry in enumerate(expected):
+    outputs, after = list(op.outputs), {tensor.index: tensor for tensor in op.changed_inputs}
+    olds = targets(op, expected)
+    if op.results and (None in olds or any(output not in olds for output in op.outputs)):
+        raise Unchecked(f"the reference gives {len(expected)} results, and not {len(op.results)}")
+    for position, (entry, old) in enumerate(zip(expected, olds, strict=True)):
         if entry is None:
-            if position >= len(results) or not results[position].has_data:
+            if old is None or not old.has_data:
                 raise Unchecked(f"the reference has no values for result {position}")
-            continue
-        values = entry.values.numpy()
-        if op.results:
-            old = results[position]
-            results[position] = holding(old, _rounded(values, [old.dtype]))
-        else:  # it failed before it had any output
-            results.append(_output(op, position, _rounded(values, floating)))
-    if op.outputs or not op.results:
-        return replace(op, outputs=tuple(results))
-    after = {tensor.index: tensor for tensor in results}
-    return replace(op, inputs=tuple(replace(t, after=after.get(t.index)) for t in op.inputs))
+        elif old is None:  # it failed before it had any output
+            outputs.append(_output(op, position, _rounded(entry.values.numpy(), floating)))
+        elif old in op.outputs:
+            outputs[op.outputs.index(old)] = holding(
+                old, _rounded(entry.values.numpy(), [old.dtype])
+            )
+        else:
+            after[old.index] = holding(old, _rounded(entry.values.numpy(), [old.dtype]))
+    inputs = tuple(replace(t, after=after.get(t.index)) for t in op.inputs)
+    return replace(op, inputs=inputs, outputs=tuple(outputs))
 
 
 def holding(tensor: Tensor, array: Array) -> Tensor:

@@ -119,11 +119,11 @@ class BlobReader:
         self._checked: set[int] = set()
         self._inflated: tuple[int, Array] | None = None
 
-    def fits(self) -> bool:
+    def fits(self, file_size: int) -> bool:
         """Whether the file is large enough to hold what the record claims."""
         if self._record.compressed:
-            return self._nbytes <= self._file.size * _DEFLATE_RATIO
-        return self._address + self._nbytes <= self._file.size
+            return self._nbytes <= file_size * _DEFLATE_RATIO
+        return self._address + self._nbytes <= file_size
 
     def __call__(self, start: int, stop: int) -> Array:
         numbers = range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))

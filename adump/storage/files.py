@@ -12,6 +12,8 @@ from adump.model.digests import Bytes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, DamageError
 
+_SMALL_READ, _FAR = 1 << 16, 1 << 62
+
 
 def write_at(fd: int, data: Bytes, address: int) -> None:
     done = os.pwrite(fd, data, address)
@@ -41,8 +43,9 @@ class InputFile:
 
     def read(self, address: int, length: int) -> bytes:
         """Up to `length` bytes; fewer where the file ends."""
-        length = min(length, self.size - address)
-        return os.pread(self._fd, length, address) if length > 0 else b""
+        if length > _SMALL_READ or address > _FAR:  # never allocate for bytes that are not there
+            length = min(length, self.size - address)
+        return os.pread(self._descriptor(), length, address) if length > 0 else b""
 
     def read_array(self, address: int, length: int) -> Array:
         """Exactly `length` bytes, as a fresh array."""

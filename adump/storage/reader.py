@@ -52,6 +52,7 @@ class StoredDump(Dump):
             self._built = self._build(problems)
             self.table = tables.join(tables.OPERATORS, self._built.operators())
             metadata = self._built.metadata
+        self._size = self.file.size  # by now it holds all that the table names
         try:
             metadata = values.decode_all(metadata)
         except AdumpError as error:
@@ -221,7 +222,7 @@ class StoredDump(Dump):
             raise DamageError("a tensor has an impossible shape")
         owner = f"{record.role.word} {record.slot} of op {op}"
         blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)
-        if blob.fits():
+        if blob.fits(self._size):
             return StridedSource(blob, record.dtype, strides, record.big_endian)
 
         def missing(box: Any) -> Array:

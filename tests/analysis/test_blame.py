@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -124,3 +125,35 @@ def test_a_frame_and_a_progress_report():
         "scaled by 2",
         np.int64(600),
     )
+
+
+def test_a_number_passed_between_operators_carries_its_difference():
+    for path, factor in (("a.h5", 3), ("e.h5", 2)):
+        with adump.capture(path):
+            y = X * factor
+            put(adump.current_recorder(), "wrong", [X], [y])
+            norm = adump.record("Norm")(lambda y: np.linalg.norm(y))(y)
+            adump.record("Divide")(lambda w, n: w / n)(X + 1, norm)
+    result = adump.diff("a.h5", "e.h5")
+    assert (verdicts(result), result.ops[2].origin) == (["fault", "inherited", "inherited"], 0)
+
+
+def test_a_bias_is_not_put_down_to_rounding():
+    for path, nudge, factor in (("a.h5", 0.004, 1.03), ("e.h5", 0, 1)):
+        x = (X * (1 + nudge * normal(1, 20, 30).clip(-1, 1))).astype(ml_dtypes.bfloat16)
+        y = (x.astype("f4") * factor).astype(x.dtype)
+        write(path, info("rounds", [], [x]), info("scales", [x], [y]))
+    assert verdicts(adump.diff("a.h5", "e.h5")) == ["match", "fault"]
+
+
+def test_an_operator_without_data_is_still_named_as_the_origin():
+    for path, y in (("a.h5", X + 1), ("e.h5", X * 1.5)):
+        write(path, info("first", [X], [y]), info("second", [y], [-y]), tensors="inputs")
+    result = adump.diff("a.h5", "e.h5")
+    assert (result.passed, result.ops[1].origin) == (False, 0)
+
+
+def test_a_pass_says_what_it_let_through(cli):
+    write("a.h5", info("half", [], [X.astype("f2")])), write("e.h5", info("half", [], [X]))
+    assert "float16 against float32: the looser" in cli("diff", "a.h5", "e.h5").out
+    assert not adump.compare(np.int32([100_001]), np.float32([100_000])).passed

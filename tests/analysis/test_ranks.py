@@ -56,6 +56,20 @@ def test_the_odd_rank_is_named_even_for_one_bit(odd):
     assert adump.diff(write_run("good", range(3), own_data=True), across_ranks=True).passed
 
 
+@pytest.mark.parametrize(
+    ("factors", "options", "odd"),
+    [
+        ([1, 1, np.nan, np.nan], {}, [2, 3]),
+        ([1, 1, 2, 3], {}, [2, 3]),
+        ([1, 1 + 2e-7, 1 - 2e-7, 2], {"rtol": 1e-4}, [3]),
+    ],
+)
+def test_equal_inputs_must_agree_even_without_a_majority(factors, options, odd):
+    write_run("run", range(4), {rank: (2, factor) for rank, factor in enumerate(factors)})
+    result = adump.diff("run", across_ranks=True, **options)
+    assert [(op.rank, op.name) for op in result.faults] == [(rank, "op2") for rank in odd]
+
+
 def test_a_missing_rank_is_a_finding(cli, monkeypatch):
     write_run("gap", [0, 1, 3]), write_run("short", [0, 1]), write_run("whole", range(3))
     monkeypatch.setenv("WORLD_SIZE", "3")

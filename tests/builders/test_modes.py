@@ -39,7 +39,7 @@ def test_exceptions_only():
         add(np.ones(3), 1)
     (op,) = adump.open("a.h5").ops
     assert (op.status, op.inputs[0].size) == ("failed", 2)
-    assert "read after the exception" in op.notes[0]
+    assert "read after the kernel ran" in op.notes[0]
 
 
 @pytest.mark.parametrize("trouble", [None, np.nan, np.inf])
@@ -91,6 +91,7 @@ def test_the_flight_recorder_stays_within_its_memory():
     assert [op.inputs[0][0] for op in kept] == [48, 49]
     assert "memory cap" in large.inputs[0].note
     assert last.inputs[0].has_data
+    assert "read after the kernel ran" in last.notes[0]
 
 
 @pytest.mark.parametrize(

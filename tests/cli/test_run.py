@@ -38,7 +38,7 @@ def run(*words):
 def test_a_script_keeps_its_arguments_and_exit_status(target, ending, status, count):
     done = run(*target, ending, "-o", "--help")
     assert (done.returncode, done.stdout) == (status, f"__main__ {[ending, '-o', '--help']}\n")
-    assert ('File "job.py"' in done.stderr, "runpy" in done.stderr) == (status == 1, False)
+    assert ('/job.py", line' in done.stderr, "runpy" in done.stderr) == (status == 1, False)
     dump = adump.open("a.h5")
     assert (len(dump.ops), dump.incomplete) == (count, "")
 

@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+import enum
 from pathlib import Path
 
 import ml_dtypes
@@ -110,3 +113,95 @@ def test_a_bad_reference_is_never_a_pass(cli, spec, words):
     outcome = cli("diff", "a.h5", "--reference", spec)
     assert (outcome.code, outcome.err.count("\n")) == (2, 1)
     assert words in outcome.err
+
+
+class Way(enum.Enum):
+    UP, DOWN = 1, 2
+
+
+@dataclasses.dataclass
+class Bounds:
+    low: np.ndarray
+    high: np.ndarray
+
+
+def step(p, m, rate):
+    m *= 0.9
+    p -= rate * m
+
+
+def forgetful_step(p, m, rate):
+    m *= 0.9
+
+
+def centre(x, seen):
+    seen += x.mean(0)
+    return x - x.mean(0)
+
+
+def miscounting_centre(x, seen):
+    seen += 99
+    return x - x.mean(0)
+
+
+def doubled(x, out):
+    out[:] = 2 * x
+    return float(np.abs(x).sum())
+
+
+def turned(x, way):
+    return x * 2 if way is Way.UP else x
+
+
+A, B, SMALL = normal(2, 8, 64), normal(3, 8, 64), (normal(4, 8, 64) * 40).astype("i1")
+FAR, MANY = normal(5, 16, 256, dtype="f8") + 1000, normal(6, 200_000)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arguments", "reference", "verdict"),
+    [
+        (step, (A, B, 0.1), step, "match"),
+        (step, (A, B, 0.0), step, "match"),
+        (forgetful_step, (A, B, 0.1), step, "fault"),
+        (lambda p, m, rate: None, (A, B, 0.1), step, "fault"),
+        (step, (A, B, 0.1), lambda p, m, rate: (p - rate * m * 0.9, m * 0.9), "match"),
+        (lambda source, target: None, (A, B), lambda source, target: source, "unchecked"),
+        (centre, (A, B[0]), centre, "match"),
+        (centre, (A, B[0]), lambda x, seen: (x - x.mean(0), seen + x.mean(0)), "match"),
+        (miscounting_centre, (A, B[0]), centre, "fault"),
+        (doubled, (A, B), doubled, "match"),
+        (lambda x, factor: x.copy(), (A, 3), lambda x, scale=1.0: x * scale, "fault"),
+        (lambda x, out=None, dim=0: x.cumsum(dim), (A,), np.cumsum, "match"),
+        (np.sum, (np.abs(A),), np.sum, "match"),
+        (np.add, (A, B), np.add, "match"),
+        (lambda a: a.astype("i4") @ a.T, (SMALL,), lambda a: a @ a.T, "match"),
+        (lambda a: (a @ a.T).astype("i4"), (SMALL,), lambda a: a @ a.T, "fault"),
+        (lambda a: a + a, (SMALL,), lambda a: a + a, "match"),
+        (turned, (A, Way.UP), turned, "match"),
+        (lambda x, way: x, (A, Way.UP), turned, "fault"),
+        (lambda x: Bounds(x - 1, x + 1), (A,), lambda x: {"high": x + 1, "low": x - 1}, "match"),
+        (
+            lambda x: x - x[:, ::-1].cumsum(1)[:, -1:] / 256,
+            (FAR,),
+            lambda x: x - x.mean(1)[:, None],
+            "match",
+        ),
+        (
+            lambda x: 0 * x[:, 0],
+            (FAR.astype("f4"),),
+            lambda x: (x * x).mean(1) - x.mean(1) ** 2,
+            "fault",
+        ),
+        (
+            lambda x: np.rint(x / np.float32(0.001)).astype("i2"),
+            (MANY,),
+            lambda x: np.rint(x / 0.001),
+            "match",
+        ),
+    ],
+)
+def test_kernels_and_references_as_people_write_them(kernel, arguments, reference, verdict):
+    with adump.capture("a.h5"):
+        adump.record("K")(kernel)(*copy.deepcopy(arguments))
+    result = adump.diff("a.h5", references={"K": reference})
+    assert (verdicts(result), result.errors) == ([verdict], [])

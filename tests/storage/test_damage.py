@@ -147,7 +147,9 @@ def test_an_unreadable_file_gets_one_line(cli, command, change, cause):
 )
 def test_a_record_that_lies_is_damage(cli, fields):
     writer = Writer(Path("a.h5"))
-    record = TensorRecord(**{"role": 0, "slot": 0, "dtype": "float32", "address": 0, **fields})
+    record = TensorRecord(
+        **{"role": adump.TensorType.INPUT, "slot": 0, "dtype": "float32", "address": 0, **fields}
+    )
     writer.append(Begin(0, "Op", "op", [record]))
     writer.close()
     assert cli("verify", "a.h5").code == 1
