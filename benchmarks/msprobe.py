@@ -57,6 +57,7 @@ def with_adump(model, inputs, folder):
     # A fresh file each time: in a longer capture, later steps need not write the weights.
     seconds = [timed(capture, "golden.h5", [ids]) for ids in reversed(inputs)]
     capture("steps.h5", inputs)
+    capture("again.h5", inputs[:1])
     with Planted(FAULTS["scale of 0.1%"], model.get_submodule(FAULTY_MODULE)):
         capture("faulty.h5", inputs[:1])
     return {"step": seconds, "plain": [timed(model, ids) for ids in inputs]}
@@ -113,6 +114,7 @@ def compare(folder, peer):
     if not report["first_fault"]["name"].startswith(FAULTY_MODULE):
         sys.exit(f"the diff blamed {report['first_fault']}")
     our_time, our_memory = measure(diff, codes=(1,))
+    equal_time, _ = measure([*ADUMP, "diff", folder / "golden.h5", folder / "again.h5"])
     faulty, golden = (next(step.glob("*/dump.json")) for step in (steps[-1], steps[0]))
     command = [sys.executable, "-c", "from msprobe.msprobe import main; main()", "compare"]
     command += ["-tp", faulty, "-gp", golden, "-o", folder / "compared"]
@@ -120,6 +122,7 @@ def compare(folder, peer):
     if not any((folder / "compared").glob("compare_result*")):
         sys.exit("msprobe compare wrote no result")
     figure("adump diff", our_time, "s")
+    figure("adump diff of two equal runs", equal_time, "s")
     figure("msprobe compare", their_time, "s")
     figure("diff: times faster than msprobe", their_time / our_time, at_least=5)
     figure("adump diff, largest process", our_memory, "MB")

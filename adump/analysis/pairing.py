@@ -1,7 +1,8 @@
 """Which operator of one run is which of another."""
 
 import itertools
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from adump.model.records import Status
 
 # CANN's file names have underscores in place of these.
 _SEPARATORS = str.maketrans(" ./\\", "____")
+# In msprobe's `Functional.relu.7.forward`, one extra call renumbers all that follow.
+_COUNTER = re.compile(r"\.\d+(?=\.(forward|backward)$)")
 
 
 class Pair(NamedTuple):
@@ -105,6 +108,7 @@ class _Step:
             theirs = self._groups(1, lambda op: [op.name])
             for name, places in ours.items():
                 self._add(zip(places, theirs.get(name, ()), strict=False), "the rules file")
+        self.sides = _uncounted(*self.sides)
         self._unique(lambda op: [op.name], "name")
         self._unique(lambda op: [op.name.translate(_SEPARATORS)], "name")
         self._unique(_contents, "type and equal inputs")
@@ -164,6 +168,19 @@ class _Step:
         same_ends = first.inputs[:1] == other.inputs[:1] and last.outputs == partner.outputs
         if same_ends and first.inputs and last.outputs and min(len(xs), len(ys)) == 1:
             yield xs[-1], ys[-1]
+
+
+def _uncounted(actual: list[Sketch], expected: list[Sketch]) -> tuple[list[Sketch], list[Sketch]]:
+    """Drop the counters from names whose function the two runs do not call equally often."""
+    ours, theirs = (Counter(op.type for op in side) for side in (actual, expected))
+    uneven = (ours - theirs) + (theirs - ours)
+
+    def renamed(side: list[Sketch]) -> list[Sketch]:
+        return [
+            op._replace(name=_COUNTER.sub("", op.name)) if op.type in uneven else op for op in side
+        ]
+
+    return renamed(actual), renamed(expected)
 
 
 def _contents(op: Sketch) -> Iterator[Hashable]:

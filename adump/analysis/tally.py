@@ -18,7 +18,6 @@ from adump.model.statistics import count_nonfinite, l2_norm
 Number = int | float | complex
 
 _EXACT_RUN = 1 << 15  # so that the temporaries stay in cache
-_QUICK_RUN = 1 << 17
 _QUICK_TYPES = ("float32", "float64", "float16", "bfloat16")
 
 
@@ -90,22 +89,19 @@ def _box(trial: Trial, box: Box) -> Tally:
     order = trial.actual.order
     sides = (trial.actual, trial.expected, trial.bound)
     flat = [side.read(box).transpose(order).reshape(-1) for side in sides if side is not None]
-    actual, expected = flat[:2]
-    quick = _is_plain(trial)
 
     def place(offset: int) -> tuple[int, ...]:
         inside = np.unravel_index(offset, [box_shape(box)[axis] for axis in order]) if box else ()
         return tuple(side.start + int(inside[order.index(axis)]) for axis, side in enumerate(box))
 
-    parts = []
     with np.errstate(all="ignore"):
-        for start in range(0, actual.size, _QUICK_RUN):
-            stop = min(start + _QUICK_RUN, actual.size)
-            if quick and (found := _quick(trial, actual[start:stop], expected[start:stop])):
-                parts.append((start, found))
-                continue
-            for at in range(start, stop, _EXACT_RUN):
-                parts.append((at, _exact(trial, *(side[at : at + _EXACT_RUN] for side in flat))))
+        if _is_plain(trial) and (found := _quick(trial, *flat)):
+            parts = [(0, found)]
+        else:
+            parts = [
+                (at, _exact(trial, *(side[at : at + _EXACT_RUN] for side in flat)))
+                for at in range(0, flat[0].size, _EXACT_RUN)
+            ]
     for start, part in parts:
         if w := part.worst:
             part.worst = Element(place(start + w.index[0]), w.actual, w.expected, w.error, w.ratio)

@@ -45,7 +45,7 @@ class Reference(Protocol):
     """It must be picklable, since a diff may run in other processes."""
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        """One entry for each result, as `targets` assigns them; None for one that is left unjudged."""
+        """One entry for each result, as `targets` assigns them; None to leave one unjudged."""
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""

@@ -86,8 +86,8 @@ class BlobWriter:
             dataset, address = container.reserve(shape, dtype)
             try:
                 for number, chunk in enumerate(chunks):
-                    sums += digests.chunk_sum(chunk)
                     write_at(container.fd, chunk, address + number * CHUNK_BYTES)
+                    sums += digests.chunk_sum(chunk)  # while the copy has it in cache
             except OSError:
                 with contextlib.suppress(OSError):  # give a full disk back to the program
                     os.ftruncate(container.fd, address)

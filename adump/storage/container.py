@@ -79,7 +79,12 @@ class Container:
         self._shield = _Shield(self.fd)
         self._shield._attempt(files.write_at, header.encode(header.Header()), 0)
         self._h5 = h5py.File(
-            self._shield, "w", userblock_size=header.USER_BLOCK_BYTES, libver=("v108", "v108")
+            self._shield,
+            "w",
+            userblock_size=header.USER_BLOCK_BYTES,
+            libver=("v108", "v108"),
+            alignment_threshold=8 << 20,  # whole pages go into the cache faster
+            alignment_interval=4096,
         )
         self._release = weakref.finalize(self, _close_quietly, self._h5)
         self._h5.attrs["format"] = header.FORMAT

@@ -81,6 +81,13 @@ def test_one_name_many_times():
     assert [pair[:2] for pair in found] == [(0, 0), (1, 1), (None, 2), (2, 3), (3, 4), (4, 5)]
 
 
+def test_an_extra_call_does_not_renumber_msprobes_partners():
+    def calls(sizes):
+        return [op(f"F.relu.{n}.forward", "F.relu", size) for n, size in enumerate(sizes)]
+
+    assert [pair[1] for pair in pairs(calls([1, 9, 2, 3]), calls([1, 2, 3]))] == [0, None, 1, 2]
+
+
 def test_a_fused_operator_is_held_against_the_last_it_replaces(cli):
     x, y = normal(0, 4), normal(1, 6)
     ends = op("first", "A", 1), op("last", "A", 2)

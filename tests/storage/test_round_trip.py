@@ -73,6 +73,15 @@ def test_every_arrangement(name, compress, cli):
     assert cli("verify", "b.h5").code == 0
 
 
+def test_a_tensor_of_many_chunks(cli):
+    array = np.arange(5_000_001, dtype=np.int32)
+    write("a.h5", info(inputs=[array, array[::-1]]))
+    first, second = adump.open("a.h5").ops[0].inputs
+    assert np.array_equal(first, array)
+    assert np.array_equal(second, array[::-1])
+    assert (first.after, second.after, cli("verify", "a.h5").code) == (None, None, 0)
+
+
 def test_compression_shrinks_the_file(cli):
     write("a.h5", info(inputs=[BASE]))
     cli("convert", "a.h5", "-o", "b.h5", "--compress")
