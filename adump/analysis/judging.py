@@ -155,12 +155,11 @@ class Judge:
         if result.verdict is Verdict.FAULT and not result.computes and not changes:
             result.verdict = Verdict.UNCHECKED  # a view differs only if what it shows does
             result.reason = "it computes nothing"
-        if result.verdict is Verdict.UNCHECKED and changes and not op.outputs:
-            result.verdict = Verdict.FAULT  # its arguments are all that there is to compare
-            result.reason = "; ".join(changes)
         if result.verdict is Verdict.UNCHECKED:
             if any(difference.close is False for difference in evidence.differences):
                 result.verdict, evidence.cleared = Verdict.INHERITED, True
+            elif changes and not op.outputs:  # its arguments are all that there is to compare
+                result.verdict, result.reason = Verdict.FAULT, "; ".join(changes)
             return evidence
         overridden = bool(self.rules.override(op.name, self.override))
         within = result.verdict is Verdict.MATCH

@@ -44,7 +44,7 @@ class Launch:
     entry: "Entry | None" = None  # in the exception registry
     notes: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
-    saved: Sequence[TensorRecord] = ()  # the tensors as they were written at the start
+    saved: Sequence[TensorRecord] = ()  # the inputs as they were written
 
     def __init__(self, observer: Observer, info: OperatorInfo, site: CallSite | None) -> None:
         self._observer = observer

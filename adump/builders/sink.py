@@ -108,12 +108,14 @@ class Sink:
         return getattr(error, "strerror", None) or str(error)
 
     def _begin(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
-        info, slots, saved = launch.info, [0, 0, 0], []
+        info, slots, saved, inputs = launch.info, [0, 0, 0], [], []
         for tensor in tensors:
             role = tensor.type
             record = self._tensor(tensor, slots[role], _SHAPE if role else self._keep_inputs)
             slots[role] += 1
             saved.append(record)
+            if not role:
+                inputs.append(record)
         begin = Begin(
             self.writer.count,
             info.type,
@@ -142,7 +144,7 @@ class Sink:
             begin.context = values.encode_all(details.context or {}) or None
             begin.notes += details.notes
         self._append(begin)
-        launch.index, launch.saved = begin.op, saved
+        launch.index, launch.saved = begin.op, inputs
         if slots[_WORKSPACE]:
             launch.has_scratch = True
 
@@ -159,7 +161,7 @@ class Sink:
                 record.poisoned = position in launch.poisoned
                 saved.append(record)
                 continue
-            before, value = launch.saved[position], tensor.tensor
+            before, value = launch.saved[slot], tensor.tensor
             small = type(value) is _ARRAY and value.nbytes < self._small_limit
             if small and not before.strides and small_digest(value.tobytes()) == before.digest:
                 continue

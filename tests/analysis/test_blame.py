@@ -157,3 +157,9 @@ def test_a_pass_says_what_it_let_through(cli):
     write("a.h5", info("half", [], [X.astype("f2")])), write("e.h5", info("half", [], [X]))
     assert "float16 against float32: the looser" in cli("diff", "a.h5", "e.h5").out
     assert not adump.compare(np.int32([100_001]), np.float32([100_000])).passed
+
+
+def test_an_operator_without_outputs_is_compared_on_its_arguments():
+    for path, answer in (("a.h5", True), ("e.h5", False)):
+        write(path, info("ask", [X], returned=answer), info("next", [X + answer], returned=answer))
+    assert verdicts(adump.diff("a.h5", "e.h5")) == ["fault", "inherited"]

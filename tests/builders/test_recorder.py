@@ -64,6 +64,16 @@ def test_outputs_by_parameter_and_by_result():
     assert (op.outputs[0].numpy()[0], total.outputs[0].numpy()) == (5, 4)
 
 
+def test_an_output_declared_first_may_be_replaced_inside():
+    builder = adump.OperatorInfoBuilder("K", "k").tensor(np.zeros(2), 1).tensor(x := np.ones(2), 0)
+    with adump.capture("a.h5") as recorder, recorder.op(builder.build()) as launch:
+        launch.tensors = launch.tensors[1:]  # as PyTorch's capture does with `out`
+        launch.output(x * 2)
+        x += 5
+    (op,) = adump.open("a.h5").ops
+    assert (op.inputs[0].after[0], op.outputs[0][0]) == (6, 2)
+
+
 def test_a_misspelt_output_is_refused():
     with pytest.raises(adump.AdumpError, match="outputs is 'z'"):
         adump.record("K", outputs="z")(lambda x, y: None)
