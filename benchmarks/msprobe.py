@@ -49,18 +49,21 @@ def with_adump(model, inputs, folder):
     from tests.support.torch_faults import FAULTS, Planted
 
     def capture(name, steps):
-        with adump.capture(folder / name, torch=True, overwrite=True) as recorder:
+        with adump.capture(folder / name, torch=True) as recorder:
             for ids in steps:
                 model(ids)
                 recorder.step()
 
-    # A fresh file each time: in a longer capture, later steps need not write the weights.
-    seconds = [timed(capture, "golden.h5", [ids]) for ids in reversed(inputs)]
-    capture("steps.h5", inputs)
-    capture("again.h5", inputs[:1])
+    def synced(name, steps):
+        os.sync()
+        return timed(capture, name, steps) / len(steps)
+
+    # A capture's first step also writes the weights, which later steps only hash.
+    first = [synced(name, inputs[:1]) for name in ("spare.h5", "again.h5", "golden.h5")]
+    seconds = [synced("steps.h5", inputs)]
     with Planted(FAULTS["scale of 0.1%"], model.get_submodule(FAULTY_MODULE)):
         capture("faulty.h5", inputs[:1])
-    return {"step": seconds, "plain": [timed(model, ids) for ids in inputs]}
+    return {"step": seconds, "first": first, "plain": [timed(model, ids) for ids in inputs]}
 
 
 def with_msprobe(model, inputs, folder):
@@ -99,9 +102,11 @@ def compare(folder, peer):
 
     ours, theirs = seconds("adump", None), seconds("msprobe", peer)
     figure("a step, uncaptured", ours["plain"], "s")
-    figure("a step, adump", ours["step"], "s")
+    figure("a step, adump, in a capture of three", ours["step"], "s")
+    figure("a step, adump, in a capture of its own", ours["first"], "s")
     figure("a step, msprobe", theirs["step"], "s")
     figure("capture: times faster than msprobe", theirs["step"] / ours["step"], at_least=3)
+    figure("  for a capture of one step", theirs["step"] / ours["first"], at_least=3)
 
     steps = [folder / "msprobe" / f"step{number}" for number in range(STEPS + 1)]
     our_size, their_size = megabytes(folder / "steps.h5"), megabytes(*steps[:STEPS])

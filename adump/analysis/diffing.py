@@ -206,7 +206,8 @@ def _notes(result: DiffResult, rules: Rules) -> Iterator[str]:
             yield f"for {count:,} of the matches: {note}"
     if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
         yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
-    if any(op.paired_by == NO_MAJORITY and op.verdict is not Verdict.MATCH for op in result.ops):
+    wrong = Verdict.FAULT, Verdict.INHERITED
+    if any(op.paired_by == NO_MAJORITY and op.verdict in wrong for op in result.ops):
         yield "where ranks make no majority, either side of a pair may be the odd one"
     names = {op.name for op in result.ops} if rules.tolerances else set()
     for patterns, _ in rules.tolerances:
