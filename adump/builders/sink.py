@@ -165,7 +165,8 @@ class Sink:
             small = type(value) is _ARRAY and value.nbytes < self._small_limit
             if small and not before.strides and small_digest(value.tobytes()) == before.digest:
                 continue
-            if before.digest and not self.stopped:
+            only_shown = tensor.details is not None and tensor.details.keep is Keep.DIGEST  # a view
+            if before.digest and not (self.stopped or only_shown):
                 # Storing unchanged data costs a digest and no space, if it was stored before.
                 again = _DATA if keep is self._keep_inputs is _DATA else Keep.DIGEST
                 record = self._tensor(tensor, slot, again)

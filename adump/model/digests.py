@@ -22,11 +22,12 @@ def bytes_of(array: Array) -> memoryview:
 
 def chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
     """The same bytes, cut into whole chunks and one last part."""
-    held = bytearray()
+    held: Bytes = b""
     for piece in pieces:
         rest = memoryview(piece)
         if held:
             missing = CHUNK_BYTES - len(held)
+            held = held if isinstance(held, bytearray) else bytearray(held)
             held += rest[:missing]
             rest = rest[missing:]
             if len(held) < CHUNK_BYTES:
@@ -35,7 +36,7 @@ def chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
         whole = len(rest) - len(rest) % CHUNK_BYTES
         for start in range(0, whole, CHUNK_BYTES):
             yield rest[start : start + CHUNK_BYTES]
-        held = bytearray(rest[whole:])
+        held = rest[whole:]  # copied only if more follows
     if held:
         yield held
 

@@ -61,7 +61,9 @@ class BlobWriter:
         chunks = itertools.chain([first], chunks)
         digest = ""
         # Data that opens like nothing before is new, and can be hashed as it is written.
-        if opening in self._openings:
+        if nbytes <= CHUNK_BYTES:
+            digest = digests.digest_of_sums(opening[1], nbytes)
+        elif opening in self._openings:
             digest = digests.digest(chunks, nbytes)
             chunks = digests.chunks(read())
         if digest not in self._large:
