@@ -55,7 +55,7 @@ class Launch:
 
     def output(self, tensor: Any, name: str = "") -> None:
         """Add an output that did not exist before the kernel ran."""
-        self.tensors += (TensorInfo(tensor, TensorType.OUTPUT, name),)
+        self.add(TensorInfo(tensor, TensorType.OUTPUT, name))
 
     def add(self, info: TensorInfo) -> None:
         """As `output`, for a tensor with more to say about itself."""

@@ -45,9 +45,8 @@ class ExceptionRegistry:
     so they are dumped if the program still has them.
     """
 
-    def __init__(self, memory: int, capacity: int = AGING_CAPACITY) -> None:
+    def __init__(self, memory: int) -> None:
         self._memory = memory
-        self._capacity = capacity
         self._lock = threading.Lock()
         self._aging: dict[_Key, Entry] = {}
         self._resident: dict[_Key, Entry] = {}
@@ -67,7 +66,7 @@ class ExceptionRegistry:
             entries[key] = entry
             if aging:
                 self._queue.append(key)
-                if len(self._queue) > self._capacity:
+                if len(self._queue) > AGING_CAPACITY:
                     oldest = self._queue.popleft()
                     entries[oldest].others -= 1
                     if entries[oldest].others < 0:

@@ -46,7 +46,6 @@ class Writer:
         self._broken = False
         self._header = Header()
         self._tables = tables.Tables()
-        self._metadata: dict[str, Any] = {}
         self._container = Container(path, overwrite, max_bytes)
         try:
             self._log = log.LogWriter(self._container)
@@ -66,7 +65,7 @@ class Writer:
         """Add to the dump's metadata."""
         encoded = values.encode_all(facts)
         self._log.append(Metadata(encoded))
-        self._metadata.update(encoded)
+        self._tables.metadata.update(encoded)
 
     def store(self, record: TensorRecord, tensor: Tensor) -> None:
         """Store the tensor's data, and put its digest and place in `record`."""
@@ -126,9 +125,9 @@ class Writer:
         self.path.unlink(missing_ok=True)
 
     def _finish(self) -> Closed:
-        metadata = Metadata(self._metadata)
-        metadata_address = self._log.append(metadata)
         built = self._tables
+        metadata = Metadata(built.metadata)
+        metadata_address = self._log.append(metadata)
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
 
