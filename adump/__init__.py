@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from adump import kernels, runtime, testing
-    from adump.analysis.comparison import Comparison, compare
+    from adump.analysis.compare.comparison import Comparison, compare
     from adump.analysis.diffing import diff
     from adump.analysis.results import DiffResult, Verdict
     from adump.builders.active import current as current_recorder
@@ -30,7 +30,7 @@ _EXPORTS = {
     "AddressType": "model.records",
     "AdumpError": "model.errors",
     "AdumpWarning": "model.errors",
-    "Comparison": "analysis.comparison",
+    "Comparison": "analysis.compare.comparison",
     "DeviceInfo": "model.records",
     "DiffResult": "analysis.results",
     "Dump": "model.dump",
@@ -45,7 +45,7 @@ _EXPORTS = {
     "TensorType": "model.records",
     "Verdict": "analysis.results",
     "capture": "builders.capturing",
-    "compare": "analysis.comparison",
+    "compare": "analysis.compare.comparison",
     "current_recorder": "builders.active:current",
     "diff": "analysis.diffing",
     "open": "readers:open_dump",

@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from adump.analysis.cases import Case
-from adump.analysis.comparison import compare
-from adump.analysis.diagnosis import diagnose
+from adump.analysis.compare.comparison import compare
+from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.tolerance import Override
+from adump.analysis.diagnose.diagnosis import diagnose
 from adump.analysis.diffing import diff
 from adump.analysis.results import TensorResult
-from adump.analysis.tolerance import Override
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.model.tensor import Tensor

@@ -7,7 +7,7 @@ import numpy as np
 from distributed import LocalCluster
 
 import adump
-from adump.analysis import executors
+from adump.analysis.schedule import executors
 from adump.kernels import interp_with_coeff
 from benchmarks.harness import ADUMP, figure, measure, race, scratch
 from tests.support import browser

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import adump
-from adump.analysis.pairing import Sketch, pair
+from adump.analysis.pair.operators import Sketch, pair
 from benchmarks.harness import ADUMP, figure, measure, race, scratch
 
 

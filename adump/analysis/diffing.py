@@ -10,10 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from adump.analysis import blame
-from adump.analysis.comparison import LOOSER, ONLY_STATISTICS, TOO_LOOSE
-from adump.analysis.evidence import Evidence
-from adump.analysis.jobs import (
+from adump.analysis.compare.comparison import LOOSER, ONLY_STATISTICS, TOO_LOOSE
+from adump.analysis.compare.tolerance import Override
+from adump.analysis.pair.operators import Pair
+from adump.analysis.results import DiffResult, OpResult, Verdict
+from adump.analysis.rules_file import Rules, read_rules
+from adump.analysis.schedule.replicas import NO_MAJORITY, Unit, replica_units
+from adump.analysis.schedule.tasks import (
     BY_REFERENCE,
     Context,
     Job,
@@ -24,12 +27,9 @@ from adump.analysis.jobs import (
     pair_task,
     shares,
 )
-from adump.analysis.judging import CHANGED_INPUT, Judge
-from adump.analysis.pairing import Pair
-from adump.analysis.replicas import NO_MAJORITY, Unit, replica_units
-from adump.analysis.results import DiffResult, OpResult, Verdict
-from adump.analysis.rules import Rules, read_rules
-from adump.analysis.tolerance import Override
+from adump.analysis.verdict import blame
+from adump.analysis.verdict.differences import Evidence
+from adump.analysis.verdict.gather import CHANGED_INPUT, Judge
 from adump.kernels.registry import References
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, suggestion

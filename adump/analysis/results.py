@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adump.analysis.comparison import Basis, Comparison
+from adump.analysis.compare.comparison import Basis, Comparison
 from adump.model import notebook
 from adump.model.blocks import Shape
 from adump.model.operator import Operator
@@ -16,7 +16,7 @@ from adump.model.records import CallSite, ExceptionInfo, Task
 if TYPE_CHECKING:
     import pandas as pd
 
-    from adump.analysis.jobs import Job
+    from adump.analysis.schedule.tasks import Job
 
 _COLLECTIVES = ("hcom", "distributed.", "allreduce", "all_reduce", "allgather", "all_gather")
 

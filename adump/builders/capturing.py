@@ -80,7 +80,7 @@ def _torch_hooks(setting: bool | str) -> Callable[[Recorder], None] | None:
         raise AdumpError(
             f"capturing PyTorch needs it installed ({error}): pip install torch"
         ) from error
-    from adump.builders.torch_modules import record_modules
-    from adump.builders.torch_operators import record_operators
+    from adump.builders.torch.modules import record_modules
+    from adump.builders.torch.operators import record_operators
 
     return record_modules if setting == "modules" else record_operators

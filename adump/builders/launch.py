@@ -16,7 +16,7 @@ from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task, Tenso
 from adump.storage.records import TensorRecord
 
 if TYPE_CHECKING:
-    from adump.builders.registry import Entry
+    from adump.builders.exception_registry import Entry
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _COMMANDS = f"{_PACKAGE}cli{os.sep}"

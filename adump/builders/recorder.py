@@ -15,9 +15,9 @@ from threading import get_ident
 from typing import Any, Self
 
 from adump.builders import active, environment
+from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.flight import FlightRecorder
 from adump.builders.launch import READ_LATE, Launch, call_site, exception_info
-from adump.builders.registry import ExceptionRegistry
 from adump.builders.settings import Mode, Settings
 from adump.builders.sink import Sink
 from adump.model import adapters, poison

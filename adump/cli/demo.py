@@ -12,7 +12,7 @@ from adump.cli import options
 def demo(folder: Path) -> None:
     """Capture a correct and a faulty interpolation into DIR, then diff them."""
     from adump.analysis.diffing import diff
-    from adump.kernels import demo as story
+    from adump.kernels.interp import demo as story
     from adump.report import diff_view, text
 
     good, faulty = folder / "good.h5", folder / "faulty.h5"

@@ -50,7 +50,8 @@ def diff(
     **settings: Any,
 ) -> None:
     """Judge ACTUAL against references, or against EXPECTED."""
-    from adump.analysis import diffing, executors
+    from adump.analysis import diffing
+    from adump.analysis.schedule import executors
     from adump.report import diff_view, formats
     from adump.report.text import safe
     from adump.storage.outputs import check_output

@@ -78,7 +78,7 @@ def assignments(option: str, words: Iterable[str], form: str) -> dict[str, str]:
 
 def references(words: Sequence[str]) -> dict[str, str]:
     """The functions that `--reference` names. A bare file or module registers its own."""
-    from adump.kernels.loading import load_module
+    from adump.kernels.user_code.loading import load_module
 
     typed = [word for word in words if "=" in word or ":" in word]
     for word in words:

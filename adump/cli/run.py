@@ -79,7 +79,7 @@ def run(
 
     settings = {name: value for name, value in settings.items() if value not in (None, ())}
     if target.lower().endswith(".onnx") and not module:
-        from adump.builders.onnx_capture import OnnxRun
+        from adump.builders.onnx.capture import OnnxRun
 
         if args or torch or torch_modules:
             raise AdumpError(f"{target} is a model, so it takes no arguments and no --torch")

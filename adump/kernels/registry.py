@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from adump.kernels.expected import Reference
-from adump.kernels.function_reference import FunctionReference
-from adump.kernels.loading import absolute, load_function, spec_of
+from adump.kernels.references.function import FunctionReference
+from adump.kernels.user_code.loading import absolute, load_function, spec_of
 from adump.model.errors import invalid
 from adump.model.operator import Operator
 
@@ -15,13 +15,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Each module has a `reference_for(op) -> Reference | None`. It is imported only for an operator
 # that passes its test, since some need a framework.
 _BUILT_IN: dict[str, Callable[[Operator], bool]] = {
-    "interp_reference": lambda op: op.type.startswith("InterpByCoeff"),
-    "resize_reference": lambda op: (
+    "interp.reference": lambda op: op.type.startswith("InterpByCoeff"),
+    "resizing.reference": lambda op: (
         op.type in ("Resize", "Upsample")
         or op.type.startswith(("aten.upsample_", "aten._upsample_"))
     ),
-    "onnx_reference": lambda op: "onnx" in op.context,
-    "aten_reference": lambda op: op.type.startswith("aten."),
+    "references.onnx.reference": lambda op: "onnx" in op.context,
+    "references.aten.reference": lambda op: op.type.startswith("aten."),
 }
 _registered: dict[str, Reference] = {}
 

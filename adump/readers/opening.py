@@ -8,8 +8,9 @@ from typing import Any
 
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError
-from adump.readers import folders, kinds, ranks
-from adump.readers.kinds import NANO, Kind
+from adump.readers import folders, ranks
+from adump.readers import formats as kinds
+from adump.readers.formats import NANO, Kind
 from adump.readers.native import NativeDump
 from adump.readers.overrides import Overrides
 from adump.readers.payloads import opened
@@ -104,15 +105,15 @@ class _Opener:
     def _foreign(self, root: Path, files: Mapping[Path, Kind], problems: list[str]) -> Dump:
         kind = next(iter(files.values()))
         if kind is Kind.MSPROBE:
-            from adump.readers.msprobe import open_msprobe
+            from adump.readers.msprobe.tree import open_msprobe
 
             dump = open_msprobe(root, list(files), problems)
         elif kind in _CANN:
-            from adump.readers.cann_tree import open_cann
+            from adump.readers.cann.tree import open_cann
 
             dump = open_cann(root, files, self.overrides, problems)
         else:
-            from adump.readers.arrays import open_arrays
+            from adump.readers.arrays.folder import open_arrays
 
             dump = open_arrays(root, files, self.overrides, problems)
         if problems and not dump.ops:

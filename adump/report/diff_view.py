@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from adump.analysis.comparison import Basis
+from adump.analysis.compare.comparison import Basis
 from adump.analysis.results import Against, DiffResult, OpResult, TensorResult, Verdict
 from adump.report import text
 from adump.report.text import command, field, number, plural, safe

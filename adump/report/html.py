@@ -10,11 +10,11 @@ import jinja2
 from matplotlib.figure import Figure
 
 import adump
-from adump.analysis.cases import Case
-from adump.analysis.error_map import error_map
+from adump.analysis.compare.error_map import error_map
+from adump.analysis.compare.tensor_pairs import Case
 from adump.analysis.flow import flow_of
 from adump.analysis.results import Against, DiffResult, OpResult, Verdict
-from adump.kernels.interp_rules import OP_TYPES, OUTPUT_AXES
+from adump.kernels.interp.shapes import OP_TYPES, OUTPUT_AXES
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator

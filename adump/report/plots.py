@@ -12,9 +12,9 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from adump.analysis.error_map import EDGES, ErrorMap, Grid
+from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.error_map import EDGES, ErrorMap, Grid
 from adump.analysis.results import OpResult, Verdict
-from adump.analysis.trial import Trial
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.report.text import clip, safe

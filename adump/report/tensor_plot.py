@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from adump.analysis.error_map import Grid
+from adump.analysis.compare.error_map import Grid
 from adump.model import dtypes
 from adump.model.blocks import boxes
 from adump.model.dump import Dump

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from adump.kernels import interp_rules
 from adump.kernels.expected import Reference, Unchecked
-from adump.kernels.loading import load_function
+from adump.kernels.interp import shapes as interp_rules
 from adump.kernels.registry import References
+from adump.kernels.user_code.loading import load_function
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, invalid, suggestion
 from adump.model.selection import Numbers, Patterns

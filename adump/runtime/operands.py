@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adump.kernels import interp_rules
+from adump.kernels.interp import shapes as interp_rules
 from adump.model import adapters
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError

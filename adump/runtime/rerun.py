@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from adump.kernels import interp_rules
-from adump.kernels.binding import call_with, result_arrays
 from adump.kernels.expected import Reference, Unchecked, targets
-from adump.kernels.interp import interp_with_coeff
+from adump.kernels.interp import shapes as interp_rules
+from adump.kernels.interp.kernel import interp_with_coeff
+from adump.kernels.user_code.binding import call_with, result_arrays
 from adump.model import adapters, dtypes, poison
 from adump.model.codes import OUTPUT_MISMATCH
 from adump.model.dtypes import Array

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from adump.kernels import interp_rules
-from adump.kernels.interp import interp_with_coeff
+from adump.kernels.interp import shapes as interp_rules
+from adump.kernels.interp.kernel import interp_with_coeff
 from adump.model.records import CallSite, TensorType
 
 

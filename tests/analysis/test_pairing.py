@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import adump
-from adump.analysis.alignment import align
+from adump.analysis.pair.alignment import align
 from tests.support.dumps import info, normal, put, verdicts, write
 
 

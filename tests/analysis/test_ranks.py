@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import adump
-from adump.analysis import executors
+from adump.analysis.schedule import executors
 from adump.report.diff_view import diff_data
 from adump.report.formats import to_json
 from tests.support.dumps import ROOT, info, normal, put

@@ -7,8 +7,8 @@ import pytest
 
 import adump
 from adump import OperatorInfoBuilder, TensorType
+from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.launch import Launch
-from adump.builders.registry import ExceptionRegistry
 from adump.model.records import Task
 from tests.support.dumps import info, put
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 import adump
-from adump.builders.onnx_capture import OnnxRun
+from adump.builders.onnx.capture import OnnxRun
 from tests.support.onnx_models import (
     BLOCK_INPUTS,
     capture_model,

@@ -4,8 +4,9 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import adump
-from adump.kernels import onnx_reference, onnx_worker
 from adump.kernels.expected import Unchecked, Violation
+from adump.kernels.references.onnx import reference as onnx_reference
+from adump.kernels.references.onnx import worker as onnx_worker
 from tests.support.onnx_models import (
     BLOCK_INPUTS,
     capture_model,

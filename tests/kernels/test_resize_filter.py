@@ -7,8 +7,9 @@ import torch
 from PIL import Image
 
 import adump
-from adump.kernels import resize, resize_filter
-from adump.kernels.resize_plan import make_plan
+from adump.kernels import resize
+from adump.kernels.resizing import filter as resize_filter
+from adump.kernels.resizing.plan import make_plan
 
 IMAGE = np.random.default_rng(0).normal(size=(13, 22))
 SIZES = [(29, 31), (5, 7), (13, 47), (27, 3)]  # none has a tie that rounding could tip

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import adump
-from adump.analysis.comparison import make_trial
-from adump.analysis.error_map import error_map
+from adump.analysis.compare.comparison import make_trial
+from adump.analysis.compare.error_map import error_map
 from adump.analysis.results import DiffResult, OpResult, Verdict
 from adump.model.blocks import box_shape
 from adump.model.tensor import Tensor

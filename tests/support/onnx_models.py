@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import adump
-from adump.builders.onnx_capture import OnnxRun
-from adump.builders.onnx_session import Runner
+from adump.builders.onnx.capture import OnnxRun
+from adump.builders.onnx.session import Runner
 
 _numbers = itertools.count()
 

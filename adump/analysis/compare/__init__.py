@@ -1,0 +1,1 @@
+"""Comparing two tensors, element by element or by their statistics."""

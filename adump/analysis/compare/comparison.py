@@ -1,0 +1,240 @@
+"""Comparing two tensors: structure, then NaN and infinity, then values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.metrics import costly_metrics
+from adump.analysis.compare.statistics import statistic_gaps
+from adump.analysis.compare.tolerance import (
+    NO_OVERRIDE,
+    Override,
+    Tolerance,
+    loosest,
+    tolerance_for,
+)
+from adump.analysis.compare.totals import Element, Tally, tally
+from adump.model import dtypes
+from adump.model.dtypes import Precision
+from adump.model.errors import AdumpError, warn
+from adump.model.tensor import Tensor
+
+TOO_LOOSE = "an all-zero output would have passed this tolerance too"
+LOOSER = "the looser tolerance applies"
+ONLY_STATISTICS = "only statistics were compared: swapped, shifted or a few wrong values pass too"
+
+
+class Basis(StrEnum):
+    """What a comparison rests on."""
+
+    VALUES = "values"
+    DIGEST = "digest"
+    STATISTICS = "statistics"
+    STRUCTURE = "structure"
+    NOTHING = "nothing"
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """A figure is None where the basis does not give it. It is true if it passed."""
+
+    passed: bool
+    basis: Basis
+    size: int = 0
+    reason: str = ""
+    mismatched: int | None = None
+    max_abs_error: int | float | None = None
+    mean_abs_error: float | None = None
+    rms_error: float | None = None
+    relative_l2_error: float | None = None
+    cosine_similarity: float | None = None
+    max_ulp: int | None = None
+    ratio: float | None = None  # the largest error over what was allowed there
+    worst: Element | None = None
+    actual_nan: int | None = None
+    actual_inf: int | None = None
+    expected_nan: int | None = None
+    expected_inf: int | None = None
+    tolerance: Tolerance | None = None  # None under a reference's own bound
+    smallest_tolerance: Tolerance | None = None  # that would pass; None if none would
+    costly: Mapping[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def identical(self) -> bool:
+        return self.passed and self.max_abs_error == 0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics under the names that Ascend's tools use."""
+        cheap = {
+            "CosineSimilarity": self.cosine_similarity,
+            "MaxAbsoluteError": self.max_abs_error,
+            "MeanAbsoluteError": self.mean_abs_error,
+            "RootMeanSquareError": self.rms_error,
+            "RelativeEuclideanDistance": self.relative_l2_error,
+        }
+        return {name: value for name, value in cheap.items() if value is not None} | {**self.costly}
+
+
+def compare(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    metrics: bool = False,
+) -> Comparison:
+    """Compare two arrays, or tensors of a dump. `metrics=True` adds the costly metrics.
+
+    By default the tolerance follows the dtype and the scale of `expected`. Integers are exact.
+    """
+    result = compare_tensors(
+        Tensor.of(actual), Tensor.of(expected), Override(rtol, atol), metrics=metrics
+    )
+    if result.basis is Basis.NOTHING:
+        raise AdumpError(f"these tensors cannot be compared: {result.reason}")
+    if TOO_LOOSE in result.notes:
+        warn(f"{TOO_LOOSE}: {result.tolerance}")
+    return result
+
+
+def make_trial(
+    actual: Tensor,
+    expected: Tensor,
+    override: Override = NO_OVERRIDE,
+    declared: Precision | None = None,
+    bound: Tensor | None = None,
+) -> Trial:
+    """The trial of two tensors that have data and one shape, less a batch's padding rows."""
+    unpadded = actual.without_padding()
+    if unpadded is not actual:
+        actual, expected = unpadded, replace(expected, shape=unpadded.shape)
+    if bound is not None and not override:
+        return Trial(actual, expected, Tolerance(), bound)
+    floating = dtypes.is_floating(actual.dtype_name)
+    precision = loosest(actual, expected, declared=declared) if floating else None
+    return Trial(actual, expected, tolerance_for(precision, expected, override))
+
+
+def compare_tensors(
+    actual: Tensor,
+    expected: Tensor,
+    override: Override = NO_OVERRIDE,
+    declared: Precision | None = None,
+    bound: Tensor | None = None,
+    metrics: bool = False,
+) -> Comparison:
+    size = actual.size
+    raw = [t.dtype_name == dtypes.BYTES for t in (actual, expected)]
+    if raw[0] != raw[1]:
+        return Comparison(False, Basis.NOTHING, size, "one side has no known dtype; try --dtype")
+    if actual.shape != expected.shape:
+        reason = f"shape mismatch: {list(actual.shape)}, expected {list(expected.shape)}"
+        return Comparison(False, Basis.STRUCTURE, size, reason)
+    both = actual.has_data and expected.has_data
+    if not both:
+        actual, expected = (replace(t, digest=t.content_digest()) for t in (actual, expected))
+    if actual.same_content(expected) and not (metrics and both):
+        return Comparison(True, Basis.DIGEST, size, "", 0, 0, 0.0, 0.0, 0.0, 1.0, 0, 0.0)
+    if not both:
+        return _without_data(actual, expected, override, declared)
+    trial = make_trial(actual, expected, override, declared, bound)
+    result = _from_tally(trial, tally(trial), override)
+    return replace(result, costly=costly_metrics(trial)) if metrics else result
+
+
+def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
+    tolerance, size = trial.tolerance, trial.actual.size
+    nan, inf, expected_nan, expected_inf = found.nonfinite
+    notes = []
+    names = trial.actual.dtype_name, trial.expected.dtype_name
+    if names[0] != names[1] and trial.bound is None and dtypes.is_floating(names[0]):
+        notes.append(f"{names[0]} against {names[1]}: {LOOSER}")
+    if override and not dtypes.is_floating(names[0]):
+        notes.append("integers are compared exactly, whatever the tolerance")
+    elif (
+        override
+        and 0 < found.largest_expected * (1 - min(tolerance.rtol, 1 - 1e-300)) <= tolerance.atol
+    ):
+        notes.append(TOO_LOOSE)
+    if any(found.nonfinite) and not found.mismatched:
+        notes.append(
+            f"both sides hold {nan:,} NaN and {inf:,} infinite elements, in the same places"
+        )
+    limit = "tolerance" if trial.bound is None else "bound"
+    reason = f"{found.mismatched:,} of {size:,} elements outside the {limit}"
+    ratio = found.worst.ratio if found.worst else 0.0
+    silent = not found.actual_norm and not found.expected_norm
+    if found.expected_norm or not found.error_norm:
+        relative = found.error_norm / (found.expected_norm or 1)
+    else:
+        relative = math.inf
+    return Comparison(
+        not found.mismatched,
+        Basis.VALUES,
+        size,
+        reason if found.mismatched else "",
+        found.mismatched,
+        found.max_error,
+        found.total_error / max(found.pairs, 1),
+        found.error_norm / math.sqrt(max(found.pairs, 1)),
+        relative,
+        1.0 if silent else max(min(found.cosine, 1.0), -1.0),
+        found.ulp if trial.bound is None else None,
+        ratio,
+        found.worst,
+        nan,
+        inf,
+        expected_nan,
+        expected_inf,
+        tolerance=tolerance if trial.bound is None else None,
+        smallest_tolerance=_smallest(trial, found, ratio),
+        notes=tuple(notes),
+    )
+
+
+def _smallest(trial: Trial, found: Tally, ratio: float) -> Tolerance | None:
+    """The tolerance in force, scaled until the worst element just passes."""
+    if not math.isfinite(found.max_error) or (trial.exact and found.mismatched):
+        return None
+    above = 1 + 1e-6  # so that it still passes after rounding
+    if trial.bound is None and math.isfinite(ratio):
+        return Tolerance(trial.tolerance.rtol * ratio * above, trial.tolerance.atol * ratio * above)
+    return Tolerance(0.0, found.max_error * above)
+
+
+def _without_data(
+    actual: Tensor, expected: Tensor, override: Override, declared: Precision | None
+) -> Comparison:
+    size = actual.size
+    precision = loosest(actual, expected, declared=declared)
+    gaps = statistic_gaps(actual, expected, precision, override) or []
+    apart = [f"{name} {a:.7g}, expected {e:.7g}" for name, a, e, _, over in gaps if over > 1]
+    # Equal but for the digest, and both digests of one kind: then some bit really differs.
+    differs = len(actual.digest) == len(expected.digest) and actual.same_content(
+        replace(expected, digest=actual.digest)
+    )
+    exact = precision is None or override == Override(0, 0)
+    if differs and exact and not apart:
+        return Comparison(
+            False, Basis.DIGEST, size, "the digests differ, and the data must be exact"
+        )
+    if not gaps:
+        why = actual.note or expected.note or "no data was kept"
+        return Comparison(False, Basis.NOTHING, size, "the digests differ, but " * differs + why)
+    return Comparison(
+        not apart,
+        Basis.STATISTICS,
+        size,
+        "statistics differ: " * bool(apart) + "; ".join(apart),
+        relative_l2_error=max(gap[3] for gap in gaps),
+        ratio=max(gap[4] for gap in gaps),
+        notes=() if apart else (ONLY_STATISTICS,),
+    )

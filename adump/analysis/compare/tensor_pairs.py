@@ -1,0 +1,141 @@
+"""Each result of an operator beside what it should be: by a reference, a partner or the poison."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from adump.analysis.compare.comparison import LOOSER, Basis, Comparison, compare_tensors, make_trial
+from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.tolerance import NO_OVERRIDE, Override
+from adump.analysis.results import TensorResult
+from adump.kernels.expected import Reference, Unchecked, operator_precision, targets
+from adump.model import dtypes, poison
+from adump.model.blocks import Box, c_strides
+from adump.model.dtypes import Array, Precision
+from adump.model.operator import ARRAY, Operator
+from adump.model.sources import StridedSource
+from adump.model.tensor import Tensor
+
+_EXACT = Override(0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A side is None where that tensor does not exist."""
+
+    label: str
+    actual: Tensor | None
+    expected: Tensor | None
+    override: Override = NO_OVERRIDE
+    declared: Precision | None = None
+    bound: Tensor | None = None
+    reference: Reference | None = None
+    position: int = 0  # among the operator's results
+
+    def trial(self) -> Trial | None:
+        """None unless both sides have data of one shape."""
+        a, e = self.actual, self.expected
+        if a is None or e is None or a.shape != e.shape or not (a.has_data and e.has_data):
+            return None
+        return make_trial(a, e, self.override, self.declared, self.bound)
+
+    def key(self) -> Hashable:
+        """Equal for cases that compare the same values by the same rule; None if not known."""
+        a, e = self.actual, self.expected
+        if not (a and e and a.digest and e.digest and a.has_data and e.has_data) or a.batch:
+            return None
+        if a.shape != e.shape or a.strides != e.strides or a.layout or e.layout:
+            return None
+        contents = [(side.digest, side.dtype_name, side.big_endian) for side in (a, e)]
+        return *contents, a.size, self.override, self.declared
+
+    def result(self, metrics: bool = False) -> TensorResult:
+        a, e = self.actual, self.expected
+        if a is not None and e is not None:
+            found = compare_tensors(a, e, self.override, self.declared, self.bound, metrics)
+            if self.reference:  # a reference's wider dtype is no news
+                notes = tuple(note for note in found.notes if LOOSER not in note)
+                found = replace(found, notes=notes)
+            if told := tuple(side.note for side in (a, e) if side.note and side.has_data):
+                found = replace(found, notes=found.notes + told)
+        else:
+            found = Comparison(False, Basis.STRUCTURE, reason="missing" if e else "not expected")
+        shown = a or e
+        assert shown is not None
+        return TensorResult(self.label, shown.dtype_name, shown.shape, found)
+
+
+def reference_cases(op: Operator, reference: Reference, override: Override) -> list[Case]:
+    """Raises `Unchecked` where the reference does not apply."""
+    if op.context.get("computes") is False:
+        raise Unchecked("it computes nothing")
+    for tensor in op.inputs:
+        # ATen's operators have inputs that they never read, and their reference knows which.
+        if not tensor.has_data and tensor.size and not op.type.startswith("aten."):
+            raise Unchecked(f"no data for {tensor.label}" + f": {tensor.note}" * bool(tensor.note))
+    if op.results and not any(tensor.has_data for tensor in op.results):
+        raise Unchecked(f"no data for {op.results[0].label}")
+    cases = []
+    expectations = reference.expect(op)
+    judged = targets(op, expectations)
+    for position, (actual, expected) in enumerate(zip(judged, expectations, strict=True)):
+        if expected and actual:
+            label = actual.label + " after" * (actual not in op.outputs)
+            limits = override, operator_precision(op, actual), expected.bound
+            cases.append(Case(label, actual, expected.values, *limits, reference, position))
+        elif expected:
+            cases.append(Case(f"output {position}", None, expected.values))
+    return cases + [Case(extra.label, extra, None) for extra in op.outputs if extra not in judged]
+
+
+def pair_cases(actual: Operator, expected: Operator, override: Override) -> list[Case]:
+    def case(label: str, a: Tensor | None, e: Tensor | None) -> Case:
+        declared = [operator_precision(op, t) for op, t in ((actual, a), (expected, e))]
+        coarsest = max(filter(None, declared), key=lambda found: found.unit, default=None)
+        return Case(label, a, e, override, coarsest)
+
+    ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
+    for raw, side, other in ((actual, ours, theirs), (expected, theirs, ours)):
+        if raw.context.get("shapeless"):
+            side.update({at: _shaped(side[at], other[at]) for at in side.keys() & other.keys()})
+    cases = [
+        case(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)
+    ]
+    if ARRAY not in (actual.type, expected.type):
+        for a, e in zip(actual.inputs, expected.inputs, strict=False):
+            if a.after or e.after:
+                cases.append(case(f"{a.label} after", a.after or a, e.after or e))
+    return cases
+
+
+def _shaped(raw: Tensor, other: Tensor) -> Tensor:
+    """A raw file's values in the other side's shape, if they fill it."""
+    if raw.size != other.size or not isinstance(raw.source, StridedSource):
+        return raw
+    source = replace(raw.source, strides=c_strides(other.shape))
+    return replace(raw, shape=other.shape, source=source, strides=None)
+
+
+def poison_cases(op: Operator) -> list[Case]:
+    """Each poisoned output beside itself with the pattern taken out."""
+    outputs = [tensor for tensor in op.outputs if tensor.poisoned and tensor.has_data]
+    outputs = [tensor for tensor in outputs if _holds_poison(tensor.without_padding())]
+    # NaN keeps its bits through arithmetic, so poison in an input proves nothing here.
+    floats = (t for t in op.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
+    if not outputs or any(map(_holds_poison, floats)):
+        return []
+    return [Case(tensor.label, tensor, _cleaned(tensor), _EXACT) for tensor in outputs]
+
+
+def _holds_poison(tensor: Tensor) -> bool:
+    return any(poison.find(block, tensor.dtype_name).any() for block in tensor.blocks())
+
+
+def _cleaned(tensor: Tensor) -> Tensor:
+    def read(box: Box) -> Array:
+        block = tensor.read(box).copy()
+        block[poison.find(block, tensor.dtype_name)] = np.zeros((), block.dtype)
+        return block
+
+    return replace(tensor, source=read, digest="")

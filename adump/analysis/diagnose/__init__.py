@@ -1,0 +1,1 @@
+"""Where a tensor is wrong, and which mistake would explain it."""

@@ -1,0 +1,92 @@
+"""What an explanation has to go on, and what it proposes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from adump.analysis.compare.elements import Judged, Trial
+from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.diagnose.location import Location, axis_word
+from adump.model.blocks import Box
+from adump.model.dtypes import Array
+from adump.model.operator import Operator
+from adump.model.sources import Source
+from adump.model.tensor import Tensor
+
+_MOST_SAMPLED_BOXES = 4
+
+
+@dataclass(frozen=True)
+class Scene:
+    op: Operator | None
+    case: Case
+    trial: Trial
+    location: Location
+    worst: tuple[int, ...]
+    axes: tuple[str, ...]
+
+    @cached_property
+    def wrong(self) -> Judged:
+        """A flat sample of the wrong elements."""
+        boxes = self.location.boxes
+        blocks = [self.trial.block(box) for box in boxes[:: -(-len(boxes) // _MOST_SAMPLED_BOXES)]]
+        return Judged(
+            *(np.concatenate([block[at][block.bad] for block in blocks]) for at in range(5))
+        )
+
+    def covers(self, values: Tensor) -> bool:
+        """Whether `values` could stand in for the expected tensor."""
+        return self.case.expected is not None and values.shape == self.case.expected.shape
+
+    def word(self, axis: int) -> str:
+        word = axis_word(self.axes, axis, len(self.location.shape))
+        return word if word == f"axis {axis}" else f"the {word} axis"
+
+    def around_worst(self, elements: int) -> Box:
+        """A box of up to `elements` that holds the worst element."""
+        sides = list[slice]()
+        for at, length in reversed(list(zip(self.worst, self.location.shape, strict=True))):
+            side = min(length, elements)
+            elements //= side
+            start = min(max(at - side // 2, 0), length - side)
+            sides.insert(0, slice(start, start + side))
+        return tuple(sides)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """`fits(box, block)` says which elements of a block are as this mistake would leave them."""
+
+    kind: str
+    text: str
+    fits: Callable[[Box, Judged], Array]
+
+
+Explainer = Callable[[Scene], Iterator[Proposal]]
+
+
+def agree(trial: Trial, block: Judged, predicted: Array, bound: Array | None = None) -> Array:
+    """Where the actual values are the predicted ones, up to rounding.
+
+    The prediction must also be much nearer than the expected value is, or any small nudge would
+    explain an element that is barely wrong.
+    """
+    if trial.bound is not None and bound is None:
+        bound = block.allowed
+    bound = None if bound is None else np.atleast_1d(bound)
+    found = trial.judge(block.actual, np.atleast_1d(predicted), bound)
+    near: Array = found.error <= np.minimum(2 * found.allowed, block.error / 2)
+    return np.asarray(near & (found.error != np.inf))
+
+
+def predicting(
+    scene: Scene, kind: str, text: str, values: Source, bound: Source | None = None
+) -> Proposal:
+    """The proposal that the wrong elements hold `values`."""
+    return Proposal(
+        kind,
+        text,
+        lambda box, block: agree(scene.trial, block, values(box), bound(box) if bound else None),
+    )

@@ -1,0 +1,1 @@
+"""Which operator of one run is which of another."""

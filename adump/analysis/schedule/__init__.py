@@ -1,0 +1,1 @@
+"""Splitting a diff into tasks, and running them in processes or on a cluster."""

@@ -1,0 +1,52 @@
+"""torch.distributed's operators, which return before their work is done."""
+
+import time
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from adump.builders.torch.schema import Schema, schema_of
+from adump.model.values import leaves
+
+NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+# A peer may join an asynchronous collective only after this rank has gone on to something else.
+PATIENCE_SECONDS = 10.0
+_POINT_TO_POINT = ("send", "recv", "recv_any_source")
+
+
+@cache
+def collective_schema(operator: Any) -> Schema:
+    """c10d's schemas do not mark what is written, but their argument names do."""
+    schema = schema_of(operator)
+    if operator.namespace != "c10d":
+        return replace(schema, unread=tuple(schema.defaults) * (schema.base == "wait_tensor"))
+    outs = tuple(
+        name for name in schema.defaults if name.startswith("output") and "size" not in name
+    )
+    in_place = ("tensors",) * (not outs and schema.name != schema.base)
+    unread = ("tensors", "tensor") * (schema.base.startswith("recv") or "barrier" in schema.base)
+    written = outs or in_place
+    return replace(schema, returns=(), outs=outs, written=written, mutated=written, unread=unread)
+
+
+def finished(operator: Any, arguments: dict[str, Any], returned: Any) -> bool:
+    """Wait for a collective where that cannot deadlock, and say whether its outputs are final."""
+    base = schema_of(operator).base
+    if operator.namespace != "c10d":
+        return base == "wait_tensor"
+    if base in _POINT_TO_POINT:  # gloo's can be waited for only once, and that is the program's
+        return False
+    for leaf in leaves(returned):
+        if isinstance(leaf, torch.ScriptObject):
+            work = torch.distributed.Work.unbox(leaf)
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while work is not None and arguments.get("async_op", True) and not work.is_completed():
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.0002)
+            if work is not None:
+                work.wait()
+    return True

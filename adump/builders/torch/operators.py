@@ -1,0 +1,273 @@
+"""Recording every operator that reaches PyTorch's dispatcher."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _python_dispatch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from adump.builders.calls import split_arguments
+from adump.builders.launch import Launch
+from adump.builders.recorder import Recorder
+from adump.builders.torch import collectives
+from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
+from adump.builders.torch.schema import Schema, named_leaves, schema_of
+from adump.model import torch_adapter
+from adump.model.info import Keep, OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
+from adump.model.records import CallSite, TensorType
+from adump.model.values import leaves, map_leaves
+
+_VIEW = TensorDetails(keep=Keep.DIGEST, note="a view stores no data")
+_UNREAD = TensorDetails(keep=Keep.SHAPE, note="the operator does not read its values")
+_UNWRITTEN = TensorDetails(keep=Keep.SHAPE, note="uninitialised")
+_PENDING = TensorDetails(keep=Keep.SHAPE, note="the transfer was still under way")
+
+_BOOKKEEPING = ("prim", "profiler")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Hashing a large tensor for each small slice that a loop takes of it would take quadratic time.
+_LARGE_BASE, _SMALL_SHARE = 1 << 18, 16
+_REMEMBERED_NODES = 1 << 18
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"}
+
+
+def record_operators(recorder: Recorder) -> None:
+    """Record this thread's operators, and their backward passes, until the capture closes."""
+    paths = ModulePaths()
+    recorder.hooks.enter_context(paths.following())
+    recorder.hooks.enter_context(_recording(_Mode(recorder, paths)))
+
+
+@contextmanager
+def _recording(mode: "_Mode") -> Iterator[None]:
+    mode.__enter__()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        # Closed from another thread or under a later mode, it stays and lets everything through.
+        mode.closed = True
+        while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _Mode):
+            if not top.closed:
+                break
+            top.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+class _Mode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder, paths: ModulePaths) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.closed = False
+        self._recorder = recorder
+        self._origins = _Origins(paths)
+        self._unwritten = _Unwritten()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            self.closed
+            or not isinstance(func, torch._ops.OpOverload)
+            or func.namespace in _BOOKKEEPING
+            or in_loader_worker()
+        ):
+            return func(*args, **kwargs)
+        if any(map(torch_adapter.is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and its plain operators come back here
+        if _is_composite(func) and _only_composite(func, args):
+            with self:  # inference mode leaves `linear` and the like whole
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        collective = func.namespace in collectives.NAMESPACES
+        schema = collectives.collective_schema(func) if collective else schema_of(func)
+        module, site, backward = self._origins.now()
+        name = "/".join(filter(None, (module, "backward" * backward, schema.name)))
+        given = schema.bind(args, kwargs)
+        if not self._recorder.wants(schema.type, name):
+            returned = func(*args, **kwargs)
+            self._unwritten.update(schema, given, returned)
+            return returned
+        # A view runs no kernel, and what to keep of its base depends on the view.
+        early = schema.view and not schema.mutated and func.namespace == "aten"
+        returned = _attempt(func, args, kwargs) if early else None
+        tensors, arguments = self._inputs(schema, given, returned)
+        devices = list(dict.fromkeys(info.tensor.device for info in tensors))
+        if isinstance(given.get("device"), torch.device):
+            devices.insert(0, given["device"])
+        context = {
+            "device": str(devices[0]) if devices else None,
+            "computes": None if schema.computes else False,
+            "backward": backward or None,
+            "random": schema.is_random(given) or None,
+            "collective": collective or None,
+        }
+        context = {key: value for key, value in context.items() if value is not None}
+        details = OperatorDetails(_precision(schema, tensors), module, site, context=context)
+        info = OperatorInfo(schema.type, name, True, None, tensors, (), {}, arguments, details)
+        with self._recorder.op(info) as launch:
+            if returned is None:
+                returned = func(*args, **kwargs)
+            final = not collective or collectives.finished(func, given, returned)
+            if final and schema.computes:
+                for device in devices:  # so that a device's error is this operator's
+                    torch_adapter.synchronize(device)
+            self._unwritten.update(schema, given, returned)
+            self._add_outputs(launch, schema, given, returned, final)
+        return returned
+
+    def _inputs(
+        self, schema: Schema, given: dict[str, Any], view: Any
+    ) -> tuple[tuple[TensorInfo, ...], dict[str, Any]]:
+        plain = {name: map_leaves(_portable, value) for name, value in given.items()}
+        if "pin_memory" in plain:
+            plain["pin_memory"] = None
+        tensors, arguments = split_arguments(plain, dict.fromkeys(schema.outs, TensorType.OUTPUT))
+        shown = sum(leaf.numel() for leaf in leaves(view) if isinstance(leaf, torch.Tensor))
+
+        def limited(info: TensorInfo) -> TensorInfo:
+            if info.name in schema.unread and info.type is TensorType.INPUT:
+                return info.but(details=_UNREAD)
+            if not schema.view:
+                return info
+            if info.tensor in self._unwritten:
+                return info.but(details=_UNWRITTEN)
+            sliver = view is not None and info.tensor.numel() > _LARGE_BASE + _SMALL_SHARE * shown
+            return info.but(details=replace(_VIEW, keep=Keep.SHAPE) if sliver else _VIEW)
+
+        return tuple(map(limited, tensors)), arguments
+
+    def _add_outputs(
+        self, launch: Launch, schema: Schema, given: dict[str, Any], returned: Any, final: bool
+    ) -> None:
+        # The `out` arguments come first, where the recorded arguments expect them.
+        results = dict(pair for name in schema.outs for pair in named_leaves(name, given[name]))
+        results.update(schema.results(given, returned))
+        launch.tensors = tuple(info for info in launch.tensors if info.type is TensorType.INPUT)
+        for name, value in results.items():
+            details = None if final else _PENDING
+            if not isinstance(value, torch.Tensor):
+                value = np.asarray(value)
+            elif schema.uninitialised or (schema.view and value in self._unwritten):
+                details = _UNWRITTEN
+            elif schema.view:
+                details = _VIEW
+            launch.add(TensorInfo(value, TensorType.OUTPUT, name, details=details))
+
+
+def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A view, or None if it fails: it then fails again where that is recorded."""
+    try:
+        return func(*args, **kwargs)
+    except Exception:
+        return None
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    return bool(
+        torch._C._dispatch_has_kernel(func.name())
+        and _has_kernel(func, "CompositeImplicitAutograd")
+    )
+
+
+def _has_kernel(func: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+
+
+def _only_composite(func: Any, args: Any) -> bool:
+    """Whether the composite kernel is the one that would run, as no backend has its own."""
+    tensors = [leaf for leaf in leaves(args) if isinstance(leaf, torch.Tensor)]
+    if any(t.is_nested or t.is_quantized or t.layout is not torch.strided for t in tensors):
+        return False
+    keys = {torch._C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
+    return not any(_has_kernel(func, key) for key in (*keys, "CompositeExplicitAutograd"))
+
+
+def _portable(value: Any) -> Any:
+    """An argument as it is stored. Two runs on different devices must get the same ones."""
+    if isinstance(value, torch.device):
+        return None
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme):
+        return str(value)
+    if isinstance(
+        value, torch.Generator | torch.ScriptObject | torch.Stream | torch.UntypedStorage
+    ):
+        return type(value).__name__
+    return value
+
+
+def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
+    """The lower precision that the program lets a float32 product use, such as cuDNN's TF32."""
+    kind = "matmul" if schema.base in _PRODUCTS else "conv" * ("convolution" in schema.base)
+    if not (kind and tensors and tensors[0].tensor.dtype is torch.float32):
+        return ""
+    device, backends = tensors[0].tensor.device.type, torch.backends
+    owner: Any = getattr(torch, device, None)
+    if device in ("cpu", "cuda"):
+        on_cuda = backends.cudnn if kind == "conv" else backends.cuda
+        owner = backends.mkldnn if device == "cpu" else on_cuda
+    switches = getattr(owner, kind, owner)
+    if (chosen := getattr(switches, "fp32_precision", None)) is not None:
+        return {"tf32": "tf32", "bf16": "bfloat16"}.get(chosen, "")
+    allowed = any(getattr(switches, name, False) for name in ("allow_tf32", "allow_hf32"))
+    return "tf32" if allowed else ""
+
+
+class _Origins:
+    """Where an operator comes from. A backward one has the module and line of its forward one."""
+
+    def __init__(self, paths: ModulePaths) -> None:
+        self._paths = paths
+        self._nodes: OrderedDict[int, tuple[str, CallSite | None]] = OrderedDict()
+        self._latest = threading.local()
+
+    def now(self) -> tuple[str, CallSite | None, bool]:
+        module, node = self._paths.current, torch._C._current_autograd_node()
+        origin = None
+        if node is not None and not module:  # with a module, it is a checkpoint's second forward
+            origin = self._nodes.get(node._sequence_nr())
+        origin = origin or (module, user_line())
+        # Autograd has numbered this operator's node already, if it has one.
+        number = torch._C._autograd._get_sequence_nr() - 1
+        if number != getattr(self._latest, "number", None):
+            self._latest.number = number
+            if node is None or number not in self._nodes:
+                self._nodes[number] = origin
+            if len(self._nodes) > _REMEMBERED_NODES:
+                self._nodes.popitem(last=False)
+        return *origin, node is not None
+
+
+class _Unwritten:
+    """The storages that `empty` made and that operators have not filled yet.
+
+    Their views get no digest, which would differ between two equal runs.
+    """
+
+    def __init__(self) -> None:
+        self._missing: Any = WeakIdKeyDictionary()
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return any(storage in self._missing for storage, _ in _storages(tensor))
+
+    def update(self, schema: Schema, given: dict[str, Any], returned: Any) -> None:
+        if schema.uninitialised:
+            for storage, _ in _storages(returned):
+                self._missing[storage] = storage.nbytes()
+        elif schema.mutated and schema.computes and self._missing:
+            for storage, size in _storages([given[name] for name in schema.mutated]):
+                if (missing := self._missing.pop(storage, 0) - size) > 0:
+                    self._missing[storage] = missing
+
+
+def _storages(value: Any) -> Iterator[tuple[torch.UntypedStorage, int]]:
+    for leaf in leaves(value):
+        plain = isinstance(leaf, torch.Tensor) and not torch_adapter.is_wrapper(type(leaf))
+        if plain and leaf.layout is torch.strided and torch._C._has_storage(leaf):
+            yield leaf.untyped_storage(), leaf.numel() * leaf.element_size()

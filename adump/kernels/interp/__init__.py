@@ -1,0 +1,1 @@
+"""Interpolation by coefficients: the kernel, its reference and the demo."""

@@ -1,0 +1,1 @@
+"""References for whole frameworks, and for users' own functions."""

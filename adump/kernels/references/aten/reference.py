@@ -1,0 +1,41 @@
+"""The reference for PyTorch's own operators: the same operator, on the CPU, in float64."""
+
+import gc
+import importlib
+from collections.abc import Iterator, Sequence
+
+from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.model.operator import Operator
+
+
+class AtenReference:
+    def expect(self, op: Operator) -> Sequence[Expected | None]:
+        if op.context.get("computes") is False:
+            raise Unchecked("it computes nothing")
+        if op.context.get("random"):
+            raise Unchecked("it is random")
+        _need_torch()
+        from adump.kernels.references.aten.expectations import expectations
+
+        return expectations(op)
+
+    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+        from adump.kernels.references.aten.mistakes import mistakes
+
+        return mistakes(op, result, at)
+
+
+def _need_torch() -> None:
+    collecting = gc.isenabled()
+    gc.disable()  # the collector would spend a fifth of the import on objects that all stay
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise Unchecked("its reference needs PyTorch: pip install torch") from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def reference_for(op: Operator) -> Reference | None:
+    return AtenReference() if op.type.startswith("aten.") else None

@@ -1,0 +1,127 @@
+"""A user's plain function as a reference."""
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from adump.kernels.bounds.trusted import expected_from, single, widened
+from adump.kernels.expected import Alternative, Expected, Unchecked, operator_precision, targets
+from adump.kernels.user_code.binding import call_with, result_arrays
+from adump.kernels.user_code.loading import load_function
+from adump.model import adapters, digests, dtypes
+from adump.model.dtypes import Array
+from adump.model.errors import AdumpError, DamageError
+from adump.model.operator import Operator
+from adump.model.tensor import Tensor
+from adump.model.values import Opaque, leaves
+
+Convert = Callable[[Tensor], Array]
+
+
+@dataclass(frozen=True)
+class FunctionReference:
+    """Runs the function in float64 for the values, and in float32 to see what rounding does."""
+
+    function: Callable[..., Any] | str  # or "module:function", which any process can load
+
+    def expect(self, op: Operator) -> Sequence[Expected | None]:
+        try:
+            exact = self._run(op, widened)
+        except DamageError:
+            raise
+        except AdumpError as error:
+            if any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
+                raise Unchecked(f"an argument was not stored, and {error}") from error
+            raise
+        trusted: dict[tuple[bool, int], Array] = {}
+        if operator_precision(op):
+            with contextlib.suppress(AdumpError):  # if it needs float64, the floor has to do
+                trusted = self._run(op, single)
+        bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
+        return [
+            replace(expected_from(op, target, values, trusted.get(key)), input=entry.input)
+            for (key, values), entry, target in zip(
+                exact.items(), bare, targets(op, bare), strict=True
+            )
+        ]
+
+    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+        return iter(())
+
+    def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
+        """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
+        function = load_function(self.function) if isinstance(self.function, str) else self.function
+        name = getattr(function, "__name__", "function")
+        inputs = [_roomy(op, convert(tensor)) for tensor in op.inputs]
+        before = [_digest(array) for array in inputs]
+        buffers = _buffers(function, op, convert)
+        try:
+            with np.errstate(all="ignore"):
+                result = call_with(function, op, inputs, buffers)
+            returned = _in_recorded_order(op, result)
+            for array in returned:
+                dtypes.name_of(array.dtype)
+        except AdumpError as error:
+            raise AdumpError(f"the reference {name} does not fit {op.type}: {error}") from error
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise AdumpError(
+                f"the reference {name} raised {type(error).__name__}: {error} "
+                f"({frame.filename}:{frame.lineno})"
+            ) from error
+        filled = [buffers[t.name] for t in op.outputs if t.name in buffers]
+        returned = filled + [
+            a for a in returned if not any(adapters.overlaps(a, b) for b in filled)
+        ]
+        written = {slot for slot, array in enumerate(inputs) if _digest(array) != before[slot]}
+        # Beside returning every output, writing to an input may be mere thrift with memory.
+        if returned and not op.changed_inputs:
+            written.clear()
+        if written or not returned:
+            written.update(tensor.index for tensor in op.changed_inputs)
+        kept = len(op.outputs)
+        returned[kept:] = [a for a in returned[kept:] if not any(a is inputs[at] for at in written)]
+        if not (returned or written or op.outputs):
+            written = set(range(len(inputs)))  # neither changed anything, and that is the check
+        if not (returned or written):
+            raise AdumpError(f"the reference {name} returned no array for {op.type}")
+        found = {(False, position): array for position, array in enumerate(returned)}
+        return found | {(True, slot): inputs[slot] for slot in sorted(written)}
+
+
+def _digest(array: Array) -> str:
+    return digests.digest([digests.bytes_of(array)], array.nbytes)
+
+
+def _roomy(op: Operator, array: Array) -> Array:
+    """Integers in 64 bits where the kernel's outputs are wider, as those of int8 products are."""
+    integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
+    narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
+    return array.astype(np.int64) if narrow else array
+
+
+def _buffers(function: Callable[..., Any], op: Operator, convert: Convert) -> dict[str, Array]:
+    """Blank arrays for the outputs and workspaces that the function cannot do without."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return {}
+    needed = {p.name for p in parameters if p.default is p.empty} - {t.name for t in op.inputs}
+    return {
+        t.name: convert(Tensor.of(np.zeros(t.shape, t.dtype)))
+        for t in (*op.outputs, *op.workspaces)
+        if t.name in needed and t.has_data
+    }
+
+
+def _in_recorded_order(op: Operator, result: Any) -> list[Array]:
+    """Results that have the outputs' names are put in the outputs' order."""
+    result, names = adapters.unpacked(result), [tensor.name for tensor in op.outputs]
+    if isinstance(result, Mapping) and set(result) == set(names):
+        result = [result[name] for name in dict.fromkeys(names)]
+    return result_arrays(result)

@@ -1,0 +1,85 @@
+"""An ONNX node against onnx.reference, run in float64 on the node's recorded inputs."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+
+from adump.kernels.bounds.trusted import widened
+from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.kernels.references.onnx import catalogue as rules
+from adump.kernels.references.onnx import node as onnx_node
+from adump.kernels.references.onnx.bounds import (
+    cast_to_integers,
+    exactly,
+    general,
+    one_step,
+    quantized,
+    summed,
+)
+from adump.kernels.references.onnx.calls import element_count, native, run
+from adump.model import dtypes
+from adump.model.operator import Operator
+from adump.model.values import Opaque, leaves
+
+MAX_ELEMENTS = 1 << 28
+
+
+class OnnxReference:
+    def expect(self, op: Operator) -> Sequence[Expected | None]:
+        node = onnx_node.read(op)
+        _refuse(op, node)
+        floating = any(dtypes.is_floating(result.dtype_name) for result in op.results)
+        if op.type in rules.QUANTIZERS or op.type == "DynamicQuantizeLinear":
+            return quantized(op, node)
+        scatters = (
+            op.type in rules.SCATTERS and op.arguments.get("reduction") not in rules.COMBINING
+        )
+        if op.type in ("Cast", "CastLike") and not floating:
+            return [cast_to_integers(op, values) for values in run(op, node, native)]
+        if op.type in rules.EXACT or scatters or not floating:
+            expected: list[Expected | None] = [*map(exactly, run(op, node, native))]
+            if op.type == "Dropout" and node.opset < 12:  # its mask was undefined in inference
+                expected[1:] = [None] * (len(expected) - 1)
+            return expected
+        exact = run(op, node, native if op.type in rules.KEEP_TYPES else widened)
+        if len(exact) == len(op.results) == 1 and op.type in rules.ONE_STEP:
+            return [one_step(op, exact[0])]
+        if len(exact) == len(op.results) == 1 and op.type in rules.SUMS:
+            return [summed(op, node, exact[0])]
+        return general(op, node, exact)
+
+    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
+        return iter(())
+
+
+def reference_for(op: Operator) -> Reference | None:
+    if onnx_node.read(op).domain not in rules.DOMAINS:
+        return None
+    if importlib.util.find_spec("onnx") is None:
+        raise Unchecked("its reference needs onnx: pip install 'adump[onnx]'")
+    return OnnxReference()
+
+
+def _refuse(op: Operator, node: onnx_node.Node) -> None:
+    if op.type in rules.SUMS and not (
+        op.inputs and all(isinstance(s, int | None) for s in node.inputs)
+    ):
+        raise Unchecked("its inputs are not plain tensors")
+    tensors = (*op.inputs, *op.results)
+    if kinds := [slot for slot in node.inputs if isinstance(slot, str)]:
+        raise Unchecked(f"an input was not stored: it is {kinds[0]}")
+    if not op.results or any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
+        raise Unchecked("an attribute was not stored" if op.results else "it has no numeric output")
+    if not all(tensor.has_data and tensor.dtype_name != dtypes.BYTES for tensor in tensors):
+        raise Unchecked("the dump lacks the values of its tensors")
+    # The limits follow the tensors' sizes, which a broadcast tensor could claim at no cost.
+    if any(tensor.size > 1 << 16 and tensor.packed_shape != tensor.shape for tensor in tensors):
+        raise Unchecked("it has a large broadcast tensor, which ONNX never makes")
+    if (elements := element_count(op)) > MAX_ELEMENTS:
+        raise Unchecked(f"its tensors have {elements:,} elements, past the limit of 2^28")
+    mode = node.inputs[2] if op.type == "Dropout" and len(node.inputs) > 2 else None
+    if op.type in rules.RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
+        raise Unchecked("it is random")
+    if op.type == "ImageDecoder":
+        raise Unchecked("its reference would hand the dump's bytes to an image library")
+    if op.type == "TopK" and not op.arguments.get("sorted", 1):
+        raise Unchecked("with sorted=0 the order of its output is undefined")

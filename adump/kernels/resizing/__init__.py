@@ -1,0 +1,1 @@
+"""Image resizing under every framework's conventions."""

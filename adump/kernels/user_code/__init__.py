@@ -1,0 +1,1 @@
+"""Loading and calling the functions that a user names."""

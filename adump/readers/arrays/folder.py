@@ -1,0 +1,110 @@
+"""Plain arrays, in one file or a folder, each as an operator with that one output."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from adump.model import dtypes
+from adump.model.dump import Dump
+from adump.model.errors import AdumpError
+from adump.model.operator import ARRAY, Operator
+from adump.model.sources import Source
+from adump.model.tensor import Tensor
+from adump.readers import payloads
+from adump.readers.arrays import npy
+from adump.readers.formats import Kind
+from adump.readers.overrides import Overrides, fit_shape
+
+# How msaccucmp wants a reference named: operator, output index, microseconds since the epoch.
+_REFERENCE = re.compile(r"(.+)\.([0-9]{1,9})\.([0-9]{16})")
+
+
+class _Arrays(Dump):
+    def close(self) -> None:
+        npy.forget_inflated()
+
+
+def open_arrays(
+    root: Path, files: Mapping[Path, Kind], overrides: Overrides, problems: list[str]
+) -> Dump:
+    named: list[tuple[str, list[Tensor]]] = []
+    references = []
+    shapeless: set[Source | None] = set()
+    for path, kind in files.items():
+        place = path.name if path == root else path.relative_to(root).as_posix()
+        name = place.removesuffix(path.suffix)
+        try:
+            if kind not in (Kind.NPY, Kind.RAW):
+                prefix = "" if path == root else f"{name}/"
+                members = _members(path, kind, overrides, problems)
+                named += ((prefix + key, [tensor]) for key, tensor in members.items())
+                continue
+            if kind is Kind.RAW:
+                tensor = _raw(path, overrides.dtype(name), overrides.shape(name))
+                if overrides.shape(name) is None:
+                    shapeless.add(tensor.source)
+            else:
+                tensor = npy.read_npy(path, overrides.dtype(name))
+        except AdumpError as error:
+            if path == root:
+                raise
+            problems.append(str(error))
+            continue
+        if match := _REFERENCE.fullmatch(path.stem):
+            references.append((int(match[3]), match[1], replace(tensor, index=int(match[2]))))
+        else:
+            named.append((name, [tensor]))
+    ops = []
+    for index, (name, tensors) in enumerate([*_grouped(references), *named]):
+        outputs = tuple(sorted(tensors, key=lambda tensor: tensor.index))
+        # A diff gives such an array the shape of the other side.
+        context = {"shapeless": True} if all(t.source in shapeless for t in outputs) else {}
+        ops.append(Operator(index, ARRAY, name, outputs=outputs, context=context))
+    return _Arrays(root, str(files.get(root, "folder of arrays")), ops, problems=problems)
+
+
+def _grouped(references: list[tuple[int, str, Tensor]]) -> list[tuple[str, list[Tensor]]]:
+    """Operators in order of time. An output that comes again begins another call."""
+    calls: list[tuple[str, dict[int, Tensor]]] = []
+    latest: dict[str, dict[int, Tensor]] = {}
+    for _, name, tensor in sorted(references, key=lambda reference: reference[0]):
+        if name not in latest or tensor.index in latest[name]:
+            latest[name] = {}
+            calls.append((name, latest[name]))
+        latest[name][tensor.index] = tensor
+    return [(name, list(outputs.values())) for name, outputs in calls]
+
+
+def _members(
+    path: Path, kind: Kind, overrides: Overrides, problems: list[str]
+) -> dict[str, Tensor]:
+    if kind is Kind.NPZ:
+        return npy.read_npz(path, overrides, problems)
+    if kind is Kind.HDF5:
+        from adump.readers.arrays.hdf5 import read_hdf5
+
+        return read_hdf5(path, overrides, problems)
+    from adump.readers.arrays.safetensors import read_safetensors
+
+    return read_safetensors(path, problems)
+
+
+def _raw(path: Path, dtype: str | None, shape: tuple[int, ...] | None) -> Tensor:
+    if dtype is None:
+        raise AdumpError(
+            f"{path} is not a dump that adump can read; if it holds raw values, give their type "
+            "with --dtype (dtype=), and maybe --shape"
+        )
+    with payloads.opened(path) as file:
+        size = file.size
+    count, rest = divmod(size, dtypes.ITEMSIZES[dtype])
+    if rest:
+        raise AdumpError(f"{path} has {size:,} bytes, no whole number of {dtype}; check --dtype")
+    fitted = (count,) if shape is None else fit_shape(shape, count)
+    if payloads.byte_count(dtype, fitted) != size or not payloads.is_possible(fitted):
+        raise AdumpError(
+            f"{path} holds {count:,} {dtype} values, which do not make the shape "
+            f"{list(shape or ())}; check --dtype and --shape"
+        )
+    return payloads.dense_tensor(payloads.FileBytes(path), dtype, fitted)

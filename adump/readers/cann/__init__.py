@@ -1,0 +1,1 @@
+"""The files that Ascend's CANN writes."""

@@ -1,0 +1,156 @@
+"""A tree of CANN's files, or one of them, as a dump: data, exceptions, overflows and statistics."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+from adump.model.dump import Dump
+from adump.model.errors import AdumpError, DamageError
+from adump.model.operator import Operator
+from adump.model.records import NO_ID, Status, Task
+from adump.readers import payloads
+from adump.readers.cann import names as cann_names
+from adump.readers.cann import operators as cann
+from adump.readers.cann import overflow
+from adump.readers.cann.header import Header, read_header
+from adump.readers.cann.names import FileName, Place
+from adump.readers.cann.statistics import read_statistics
+from adump.readers.formats import Kind
+from adump.readers.overrides import Overrides
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What is kept of an operator until it is asked for."""
+
+    path: Path
+    place: Place
+    task: Task | None
+    rank: int | None
+    time: int
+    load: payloads.Loader
+    overflows: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+
+    def operator(self) -> Operator:
+        op = self.load()
+        op = replace(op, notes=op.notes + self.notes) if self.notes else op
+        if not self.overflows:
+            return op
+        words = [*self.overflows, *([str(op.exception)] if op.exception else [])]
+        exception = cann.exception_of(op, "Overflow", "; ".join(dict.fromkeys(words)))
+        return replace(op, status=Status.FAILED, exception=exception)
+
+
+def open_cann(
+    root: Path, files: Mapping[Path, Kind], overrides: Overrides, problems: list[str]
+) -> Dump:
+    tree = _Tree(overrides, problems)
+    for path, kind in files.items():
+        try:
+            tree.add(path, kind)
+        except AdumpError as error:
+            problems.append(str(error))
+    entries = tree.entries + tree.tie_overflows()
+    entries.sort(key=lambda e: (e.rank or 0, e.place.run, e.place.exceptions, e.place.step, e.time))
+    kind = Kind.CANN if Kind.CANN in files.values() else Kind.STATISTICS
+    ops = payloads.numbered(entry.operator for entry in entries)
+    return Dump(root, str(kind), ops, problems=problems)
+
+
+class _Tree:
+    def __init__(self, overrides: Overrides, problems: list[str]) -> None:
+        self.entries: list[_Entry] = []
+        self._records: list[tuple[_Entry, list[overflow.Overflow]]] = []
+        self._overrides = overrides
+        self._problems = problems
+        self._place_of = cache(cann_names.place_of)
+        self._mapping = cache(self._read_mapping)
+
+    def _read_mapping(self, folder: Path) -> dict[str, str]:
+        try:
+            return cann_names.read_mapping(folder)
+        except AdumpError as error:
+            self._problems.append(str(error))
+            return {}
+
+    def add(self, path: Path, kind: Kind) -> None:
+        original, folder = path.name.removesuffix(".csv"), path.parent
+        if cann_names.is_number(original):
+            mapping = self._mapping(folder)
+            original = mapping.get(path.name, mapping.get(original, original)).removesuffix(".csv")
+        known, place = cann_names.parse_name(original), self._place_of(folder)
+        name = known or FileName("Unknown")
+        if kind is Kind.STATISTICS:
+            fallback = name if known else replace(name, name=original)
+            time = 0
+            for op in read_statistics(path, fallback, place, self._problems):
+                time = max(time, op.start_ns or 0)  # the file's own order stands
+                entry = _Entry(path, place, op.task, op.rank, time, partial(replace, op))
+                self.entries.append(entry)
+            return
+        header, op = read_header(path), cann.bare_operator(name, place)
+        if self._overrides.dtypes or self._overrides.shapes:
+            cann.read_operator(path, name, place, self._overrides)  # which refuses any that misfit
+        load = partial(_reload, path.absolute(), name, place, self._overrides)
+        time = op.start_ns or cann.nanoseconds(header.fields.dump_time) or name.time
+        entry = _Entry(path, place, op.task, op.rank, time, load)
+        if not known:
+            where = "mapping.csv does not name it" if cann_names.is_number(original) else "renamed"
+            entry.notes = (f"its type and ids were in the name of its file, {path.name}: {where}",)
+        if name.type == cann_names.OVERFLOW_TYPE:
+            self._records.append((entry, self._overflows(path, header)))
+        else:
+            self.entries.append(entry)
+
+    def _overflows(self, path: Path, header: Header) -> list[overflow.Overflow]:
+        found = []
+        for payload in cann.payloads_of(path, header):
+            if payload.key.startswith("output") and payload.size:
+                length = min(payload.present, overflow.OLD_RECORD_BYTES)
+                try:
+                    record = payload.read(0, length).tobytes() if length else b""
+                    found += overflow.decode(record, payload.size)
+                except DamageError as error:
+                    self._problems.append(f"{path}: {error}")
+        return found
+
+    def tie_overflows(self) -> list[_Entry]:
+        """Mark each operator that overflowed. Return the records that stand for themselves."""
+        by_ids: dict[tuple[Path, int, int], list[_Entry]] = {}
+        for entry in self.entries if self._records else ():
+            if task := entry.task:
+                key = entry.path.parent, task.stream_id, task.task_id
+                by_ids.setdefault(key, []).append(entry)
+        alone = []
+        for record, overflows in self._records:
+            for found in overflows:
+                folder = record.path.parent
+                matches = by_ids.get((folder, found.stream, found.task))
+                matches = matches or by_ids.get((folder, NO_ID, found.task))  # the older names
+                if matches:
+                    min(matches, key=partial(_distance, record, found)).overflows.append(
+                        found.words
+                    )
+                else:
+                    ids = f"stream {found.stream}, task {found.task}"
+                    record.overflows.append(f"{found.words} in {ids}, whose dump was not read")
+            if not overflows:
+                record.notes += ("this record reports no overflow",)
+            if record.overflows or not overflows:
+                alone.append(record)
+        return alone
+
+
+def _distance(record: _Entry, found: overflow.Overflow, entry: _Entry) -> tuple[bool, int]:
+    """Task ids are reused, so the operator is the one of the same context and nearest in time."""
+    same_context = entry.task is not None and entry.task.context_id == found.context
+    return not same_context, abs(entry.time - record.time)
+
+
+def _reload(path: Path, name: FileName, place: Place, overrides: Overrides) -> Operator:
+    try:
+        return cann.read_operator(path, name, place, overrides)
+    except AdumpError as error:  # the file changed after the dump was opened
+        return replace(cann.bare_operator(name, place), damage=str(error))

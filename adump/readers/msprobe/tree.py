@@ -1,0 +1,189 @@
+"""msprobe's folders: for each step and rank, a dump.json with its stacks and its module tree."""
+
+import bisect
+import itertools
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from adump.model.dump import Dump, Operators
+from adump.model.errors import AdumpError, DamageError
+from adump.model.operator import Operator
+from adump.model.records import CallSite
+from adump.readers import payloads
+from adump.readers.folders import is_inside
+from adump.readers.msprobe.records import read_record
+
+_FOLDER = re.compile(r"(/step(?P<step>[0-9]{1,18}))?(/rank(?P<rank>[0-9]{0,9})|/proc[0-9]+)?$")
+_MODULE = re.compile(
+    r"(?P<kind>Module|Cell)\.((?P<path>.*)\.)?(?P<type>[^.]+)"
+    r"\.(?P<phase>forward|backward|parameters_grad)(\.[0-9]+)?"
+)
+_API = re.compile(r"(?P<type>.+)\.[0-9]+\.(?P<phase>forward|backward)")
+_UNINITIALISED = re.compile(r"\.(new_)?empty(_like|_strided|_with_format)?\.[0-9]+\.forward$")
+_FRAME = re.compile(r"File (.{0,4096}?), line ([0-9]{1,9}), in ([^,\n]*),?\s*(.*)", re.DOTALL)
+_FRAMEWORK = re.compile(r"-packages/(torch|torch_npu|mindspore)/|/msprobe/")
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    name: str
+    parent: int | None  # among the calls of the same file
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Content:
+    about: dict[str, str]
+    records: dict[str, Any]
+    stacks: dict[str, Any]
+    calls: list[_Call]
+    problems: list[str]
+
+
+def open_msprobe(root: Path, files: Sequence[Path], problems: list[str]) -> Dump:
+    # A long run's files would not fit in memory together, so only the latest few stay parsed.
+    content_of = lru_cache(maxsize=4)(_read)
+    parts, counts, about = [], [], dict[str, str]()
+    for (rank, step), path in sorted(
+        zip(map(_rank_and_step, files), files, strict=True), key=_order
+    ):
+        try:
+            content = content_of(path.absolute())
+        except AdumpError as error:
+            problems.append(str(error))
+            continue
+        problems += content.problems
+        parts.append((path.absolute(), rank, step))
+        counts.append(len(content.calls))
+        about = content.about | about
+    starts = [0, *itertools.accumulate(counts)]
+
+    def load(index: int) -> Operator:
+        at = bisect.bisect_right(starts, index) - 1
+        path, rank, step = parts[at]
+        content = content_of(path)
+        if len(content.calls) != counts[at]:
+            raise DamageError(f"{path} changed while it was being read; open it again")
+        call = content.calls[index - starts[at]]
+        op = Operator(
+            index,
+            _type_of(call.name),
+            call.name,
+            step=step,
+            rank=rank,
+            parent=None if call.parent is None else starts[at] + call.parent,
+            call_site=_call_site(content.stacks, call.name),
+            module=call.module,
+            context=_context(call.name),
+        )
+        try:
+            return read_record(op, content.records[call.name], path.parent)
+        except AdumpError as error:
+            return replace(op, damage=f"its record in {path} is damaged: {error}")
+
+    return Dump(root, "msprobe", Operators(starts[-1], load), about, problems)
+
+
+def _rank_and_step(path: Path) -> tuple[int | None, int]:
+    match = _FOLDER.search(os.path.abspath(path.parent))  # noqa: PTH100
+    assert match is not None
+    return int(match["rank"]) if match["rank"] else None, int(match["step"] or 0)
+
+
+def _order(part: tuple[tuple[int | None, int], Path]) -> tuple[int, int]:
+    (rank, step), _ = part
+    return rank or 0, step
+
+
+def _json(path: Path) -> dict[str, Any]:
+    with payloads.parsing(path, "valid JSON"):
+        found = json.loads(path.read_bytes())
+    if not isinstance(found, dict):
+        raise DamageError(f"{path} is not msprobe's: it holds no JSON object")
+    return found
+
+
+def _read(path: Path) -> _Content:
+    dump = _json(path)
+    if not isinstance(records := dump.get("data"), dict):
+        raise DamageError(f'{path} is not an msprobe dump: it has no "data"; check the path')
+    problems: list[str] = []
+
+    def beside(name: str) -> dict[str, Any]:
+        other = path.with_name(name)
+        try:  # msprobe leaves a file empty if it has nothing to put there
+            return _json(other) if is_inside(other, path.parent) and other.stat().st_size else {}
+        except AdumpError as error:
+            problems.append(str(error))
+            return {}
+
+    stacks = {}
+    for key, entry in beside("stack.json").items():
+        match entry:
+            case [list(names), list(frames)]:
+                stacks.update({name: frames for name in names if isinstance(name, str)})
+            case list(frames):
+                stacks[key] = frames
+    about = {key: dump[key] for key in ("task", "level", "framework") if type(dump.get(key)) is str}
+    return _Content(about, records, stacks, _calls(records, beside("construct.json")), problems)
+
+
+def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Call]:
+    """The calls in the order in which they began. msprobe lists a module once it has ended."""
+    calls: list[_Call] = []
+    # For each name met, recorded or not: the call and the module that its children are inside.
+    inside: dict[str, tuple[int | None, str]] = {}
+    for recorded in records:
+        chain: dict[str, None] = {}
+        name = recorded
+        while name and name not in inside and name not in chain:
+            chain[name] = None
+            above = tree.get(name)
+            above = above[0] if isinstance(above, list) and above else above  # with a micro-step
+            name = above if isinstance(above, str) else ""
+        parent, module = inside.get(name, (None, ""))
+        for name in reversed(chain):
+            if match := _MODULE.fullmatch(name):
+                module = match["path"] or ""
+            if name in records:
+                calls.append(_Call(name, parent, module))
+                parent = len(calls) - 1
+            inside[name] = parent, module
+    return calls
+
+
+def _type_of(name: str) -> str:
+    """`Functional.conv2d` or `Module.Conv2d`, followed by the phase unless it is forward."""
+    if match := _MODULE.fullmatch(name):
+        kind = f"{match['kind']}.{match['type']}"
+    elif match := _API.fullmatch(name):
+        kind = match["type"]
+    else:
+        return name
+    return kind if match["phase"] == "forward" else f"{kind}.{match['phase']}"
+
+
+def _context(name: str) -> dict[str, bool]:
+    """What a diff must know before it blames this call."""
+    if _type_of(name).endswith((".backward", ".parameters_grad")):
+        return {"unseen_inputs": True}  # what the forward call saved is not in the record
+    return {"computes": False} if _UNINITIALISED.search(name) else {}
+
+
+def _call_site(stacks: dict[str, Any], name: str) -> CallSite | None:
+    """The innermost frame outside the framework. A backward call has that of its forward one."""
+    frames = stacks.get(name) or stacks.get(re.sub(r"\.backward\b", ".forward", name)) or ()
+    innermost = None
+    for frame in frames:
+        if isinstance(frame, str) and (match := _FRAME.match(frame)):
+            site = CallSite(match[1], int(match[2]), match[3], match[4].strip())
+            if not _FRAMEWORK.search(site.file):
+                return site
+            innermost = innermost or site
+    return innermost
