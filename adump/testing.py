@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from adump.analysis.compare.comparison import compare
-from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnose.diagnosis import diagnose
 from adump.analysis.diffing import diff
@@ -42,8 +42,10 @@ def assert_matches(
     ours, theirs = Tensor.of(actual), Tensor.of(expected)
     found = compare(ours, theirs, rtol=rtol, atol=atol)
     if not found.passed:
-        case = Case("actual", replace(ours, axes=axes or ours.axes), theirs, Override(rtol, atol))
-        diagnosis = diagnose(None, case, found.worst)
+        pair = TensorPair(
+            "actual", replace(ours, axes=axes or ours.axes), theirs, Override(rtol, atol)
+        )
+        diagnosis = diagnose(None, pair, found.worst)
         about = TensorResult("actual", ours.dtype_name, ours.shape, found, diagnosis)
         lines = (line for entry in diff_view.tensor_fields(about) for line in text.field(*entry))
         raise AssertionError("\n".join(["the tensors do not match", *lines]))

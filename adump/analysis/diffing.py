@@ -14,18 +14,18 @@ from adump.analysis.compare.comparison import LOOSER, ONLY_STATISTICS, TOO_LOOSE
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.pair.operators import Pair
 from adump.analysis.results import DiffResult, OpResult, Verdict
-from adump.analysis.rules_file import Rules, read_rules
-from adump.analysis.schedule.replicas import NO_MAJORITY, Unit, replica_units
+from adump.analysis.rules_file import RulesFile, read_rules_file
+from adump.analysis.schedule.replicas import NO_MAJORITY, RankPairs, replica_pairs
 from adump.analysis.schedule.tasks import (
     BY_REFERENCE,
-    Context,
     Job,
-    Runner,
-    Share,
+    RankPart,
+    TaskRunner,
+    Worker,
     diagnose_task,
     judge_task,
     pair_task,
-    shares,
+    rank_parts,
 )
 from adump.analysis.verdict import blame
 from adump.analysis.verdict.differences import Evidence
@@ -35,7 +35,7 @@ from adump.model.dump import Dump
 from adump.model.errors import AdumpError, suggestion
 from adump.readers import open_dump
 
-Source = str | os.PathLike[str] | Dump
+DumpOrPath = str | os.PathLike[str] | Dump
 
 MOST_DIAGNOSED = 50
 _TASK_OPS = 1000
@@ -43,8 +43,8 @@ _TASK_BYTES = 128 << 20
 
 
 def diff(
-    actual: Source,
-    expected: Source | None = None,
+    actual: DumpOrPath,
+    expected: DumpOrPath | None = None,
     *,
     references: Mapping[str, Callable[..., Any] | str] | None = None,
     rtol: float | None = None,
@@ -67,7 +67,7 @@ def diff(
         raise AdumpError("a diff across ranks takes one run; leave out the expected dump")
     if exact := across_ranks and not override:  # replicas that agree at all agree bit for bit
         override = Override(0, 0)
-    parsed = Rules() if rules is None else read_rules(Path(rules))
+    parsed = RulesFile() if rules is None else read_rules_file(Path(rules))
     judge = Judge(References(references), parsed, override, metrics)
     with contextlib.ExitStack() as stack:
         dumps = [
@@ -76,18 +76,20 @@ def diff(
             if source is not None
         ]
         _check_pairs(parsed, dumps)
-        ours = shares(dumps[0])
-        theirs = shares(dumps[1]) if expected is not None else ours if across_ranks else []
+        ours = rank_parts(dumps[0])
+        theirs = rank_parts(dumps[1]) if expected is not None else ours if across_ranks else []
         if across_ranks and len(ours) < 2:
             raise AdumpError(f"{dumps[0].path} has one rank; give a folder with a dump per rank")
         job = Job(judge, ours, theirs)
-        runner = Runner(Context(judge, job.key, [p for d in dumps for p in d.parts()]), executor)
-        stack.callback(runner.context.close)
+        runner = TaskRunner(Worker(judge, job.key, [p for d in dumps for p in d.parts()]), executor)
+        stack.callback(runner.worker.close)
         problems = [problem for dump in dumps for problem in _problems(dump)]
-        units = (
-            replica_units(runner, ours, exact) if across_ranks else _units(runner, job, problems)
+        paired = (
+            replica_pairs(runner, ours, exact)
+            if across_ranks
+            else _pair_ranks(runner, job, problems)
         )
-        evidence = _judge(runner, units, progress)
+        evidence = _judge(runner, paired, progress)
         result = DiffResult(
             dumps[0].path,
             dumps[1].path if expected is not None else None,
@@ -114,7 +116,7 @@ def _problems(dump: Dump) -> Iterator[str]:
     yield from (f"{dump.path} is damaged: {problem}" for problem in dump.problems)
 
 
-def _check_pairs(rules: Rules, dumps: Sequence[Dump]) -> None:
+def _check_pairs(rules: RulesFile, dumps: Sequence[Dump]) -> None:
     if rules.pairs and len(dumps) == 2:
         for dump, wanted in zip(dumps, (rules.pairs, rules.pairs.values()), strict=True):
             names = {op.name for op in dump.ops}
@@ -125,15 +127,15 @@ def _check_pairs(rules: Rules, dumps: Sequence[Dump]) -> None:
                 )
 
 
-def _units(runner: Runner, job: Job, problems: list[str]) -> list[Unit]:
+def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankPairs]:
     if not job.expected:
         return [
-            (share, None, [Pair(index, None, BY_REFERENCE) for index in share.indices])
-            for share in job.actual
+            (part, None, [Pair(index, None, BY_REFERENCE) for index in part.indices])
+            for part in job.actual
         ]
-    sides: list[tuple[Share | None, Share | None]]
+    sides: list[tuple[RankPart | None, RankPart | None]]
     if len(job.expected) == 1 and (len(job.actual) == 1 or job.expected[0].rank is None):
-        sides = [(share, job.expected[0]) for share in job.actual]
+        sides = [(part, job.expected[0]) for part in job.actual]
     else:
         ours, theirs = ({s.rank or 0: s for s in side} for side in (job.actual, job.expected))
         sides = [(ours.get(rank), theirs.get(rank)) for rank in sorted(ours | theirs)]
@@ -145,17 +147,17 @@ def _units(runner: Runner, job: Job, problems: list[str]) -> list[Unit]:
 
 
 def _judge(
-    runner: Runner, units: Sequence[Unit], progress: Callable[[int, int], object] | None
+    runner: TaskRunner, paired: Sequence[RankPairs], progress: Callable[[int, int], object] | None
 ) -> list[Evidence]:
-    calls: list[Unit] = []
-    for ours, theirs, pairs in units:
+    calls: list[RankPairs] = []
+    for ours, theirs, pairs in paired:
         home = ours or theirs
         assert home is not None
         count = max(len(pairs) / _TASK_OPS, home.path.stat().st_size / _TASK_BYTES, 1)
         if progress and runner.executor is None:
-            count = max(count, 100 / len(units))
+            count = max(count, 100 / len(paired))
         size = max(math.ceil(len(pairs) / count), 1)
-        ours, theirs = (share and replace(share, indices=()) for share in (ours, theirs))
+        ours, theirs = (part and replace(part, indices=()) for part in (ours, theirs))
         calls += [(ours, theirs, pairs[at : at + size]) for at in range(0, len(pairs), size)]
     total, done = sum(len(call[-1]) for call in calls), 0
 
@@ -170,15 +172,15 @@ def _judge(
         for item in found:
             ranks.setdefault(item.result.rank, []).append(item)
     for evidence in ranks.values():
-        if len(units) > len(ranks):  # against several ranks, one rank's operators come in pieces
+        if len(paired) > len(ranks):  # against several ranks, one rank's operators come in pieces
             evidence.sort(key=lambda item: item.result.position)
         blame.settle(evidence)
     return [item for evidence in ranks.values() for item in evidence]
 
 
-def _diagnose(runner: Runner, job: Job, result: DiffResult) -> None:
+def _diagnose(runner: TaskRunner, job: Job, result: DiffResult) -> None:
     faults = [op for op in result.faults if op.results][:MOST_DIAGNOSED]
-    calls = [(*job.shares_of(op), op) for op in faults]
+    calls = [(*job.parts_of(op), op) for op in faults]
     for op, results in zip(faults, runner.map(diagnose_task, calls), strict=True):
         op.results = results
 
@@ -191,7 +193,7 @@ def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]
             yield f"a reference is given for {op_type!r}, but no operator has that type.{near}"
 
 
-def _notes(result: DiffResult, rules: Rules) -> Iterator[str]:
+def _notes(result: DiffResult, rules: RulesFile) -> Iterator[str]:
     matches = [op for op in result.ops if op.verdict is Verdict.MATCH]
     told = Counter(
         note

@@ -15,7 +15,7 @@ from adump.model.tensor import Tensor
 _MOST_REMEMBERED = 1 << 16
 
 
-class Origin(StrEnum):
+class Role(StrEnum):
     MADE = "made"
     RECEIVED = "received"
 
@@ -32,7 +32,7 @@ class Count:
 @dataclass(frozen=True, slots=True)
 class Sighting:
     op: Operator
-    origin: Origin
+    origin: Role
     inputs: tuple[Count, ...]
     outputs: tuple[Count, ...]
 
@@ -56,7 +56,7 @@ class Search:
             if inputs or outputs:
                 # Infinity in and NaN out, as from a fully masked softmax, is still this one's NaN.
                 new_nan = any(c.nan for c in outputs) and not any(c.nan for c in inputs)
-                origin = Origin.MADE if new_nan or not inputs else Origin.RECEIVED
+                origin = Role.MADE if new_nan or not inputs else Role.RECEIVED
                 yield Sighting(op, origin, inputs, outputs)
 
     def _counts(self, tensors: Iterable[Tensor], suffix: str) -> tuple[Count, ...]:
@@ -104,6 +104,6 @@ def _innermost(sightings: list[Sighting]) -> Sighting | None:
     """An operator's outputs come after everything that ran inside it."""
     first = next(iter(sightings), None)
     for sighting in sightings:
-        if first and first.origin is Origin.MADE and sighting.op.parent == first.op.index:
+        if first and first.origin is Role.MADE and sighting.op.parent == first.op.index:
             first = sighting
     return first

@@ -14,7 +14,7 @@ _LARGEST_FILE = 16 << 20
 
 
 @dataclass(frozen=True)
-class Rules:
+class RulesFile:
     path: Path | None = None
     pairs: Mapping[str, str] = field(default_factory=dict)  # an actual name to an expected one
     tolerances: tuple[tuple[Patterns, Override], ...] = ()
@@ -28,7 +28,7 @@ class Rules:
         return self.ignore is not None and name in self.ignore
 
 
-def read_rules(path: Path) -> Rules:
+def read_rules_file(path: Path) -> RulesFile:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise AdumpError("it is past the limit of 16 MiB")
@@ -49,7 +49,7 @@ def read_rules(path: Path) -> Rules:
         raise AdumpError(f"{path} is not UTF-8, as TOML must be; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError, AdumpError) as error:
         raise AdumpError(f"{path} is not a valid rules file: {error}") from error
-    return Rules(path, pairs, tuple(tolerances), ignore)
+    return RulesFile(path, pairs, tuple(tolerances), ignore)
 
 
 def _table(parent: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import adump
 from adump.analysis.compare.error_map import error_map
-from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.flow import flow_of
 from adump.analysis.results import Against, DiffResult, OpResult, Verdict
 from adump.kernels.interp.shapes import OP_TYPES, OUTPUT_AXES
@@ -118,20 +118,20 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
             wrong = [
                 c for c, r in zip(cases, found.results, strict=False) if r.comparison.mismatched
             ]
-            for case in wrong[:_PICTURED_RESULTS]:
-                details["tensors"] += _pictures(op, case, found.against is not Against.POISON)
+            for pair in wrong[:_PICTURED_RESULTS]:
+                details["tensors"] += _pictures(op, pair, found.against is not Against.POISON)
     except AdumpError as error:
         details["metadata"].append(("unreadable", str(error)))
     return {**about, **details, "pictured": pictured}
 
 
-def _pictures(op: Operator, case: Case, has_expected: bool) -> Iterator[dict[str, Any]]:
-    if (trial := case.trial()) is None:
+def _pictures(op: Operator, pair: TensorPair, has_expected: bool) -> Iterator[dict[str, Any]]:
+    if (check := pair.check()) is None:
         return
-    shape, axes = trial.actual.shape, trial.actual.axes or trial.expected.axes
+    shape, axes = check.actual.shape, check.actual.axes or check.expected.axes
     interpolation = op.type in OP_TYPES and len(shape) == 3
     views: list[Shape] = [(0,), (1,)] if interpolation else [tuple(range(len(shape) - 1))]
-    found = error_map(trial, views)
+    found = error_map(check, views)
     images = {}
     for row_axes, grid in zip(views, found.grids, strict=True):
         x, y = plots.axis_names(OUTPUT_AXES if interpolation else axes, len(shape), row_axes)
@@ -139,11 +139,11 @@ def _pictures(op: Operator, case: Case, has_expected: bool) -> Iterator[dict[str
         images[f"heat map of error, {y} by {x}"] = plots.heat_map(found, grid, (x, y), title)
     if interpolation and has_expected and found.worst and shape[1] * shape[2] <= _LARGEST_CHANNEL:
         images["magnitude and phase of actual and expected"] = plots.channel(
-            trial, found.worst[0].index[0]
+            check, found.worst[0].index[0]
         )
     images["histogram of error over tolerance"] = plots.error_histogram(found)
     yield {
-        "label": case.label,
+        "label": pair.label,
         "images": {words: _image(figure) for words, figure in images.items()},
         "worst": [
             (

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from adump.analysis.nonfinite import Count, Origin, Sighting
+from adump.analysis.nonfinite import Count, Role, Sighting
 from adump.model.dump import Dump
 from adump.model.operator import Operator
 from adump.model.records import Status
@@ -128,7 +128,7 @@ def nonfinite_lines(
     if not sightings:
         yield from text.paragraph(f"{dump.path}: no NaN or infinity found")
     for first in firsts:
-        made = first.origin is Origin.MADE
+        made = first.origin is Role.MADE
         kind = "NaN" if first.has_nan else "infinity"
         yield from text.paragraph(f"FIRST {kind}  {_named(op_row(first.op))}")
         how = "made it" if made else "received it: no recorded operator before it holds any"

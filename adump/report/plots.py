@@ -12,7 +12,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.error_map import EDGES, ErrorMap, Grid
 from adump.analysis.results import OpResult, Verdict
 from adump.model import dtypes
@@ -135,13 +135,13 @@ def error_histogram(found: ErrorMap) -> Figure:
     return figure
 
 
-def channel(trial: Trial, batch: int) -> Figure:
+def channel(check: ElementCheck, batch: int) -> Figure:
     """One batch of an interpolation, as magnitude and phase over symbols and subcarriers."""
     figure = new_figure(4.6)
     panels = figure.subplots(2, 2, sharex=True, sharey=True)
     sides = {
         name: np.asarray(dtypes.widen(tensor[batch]), np.complex128)
-        for name, tensor in (("actual", trial.actual), ("expected", trial.expected))
+        for name, tensor in (("actual", check.actual), ("expected", check.expected))
     }
     sizes = np.abs(sides["expected"])
     top = sizes[np.isfinite(sizes)].max(initial=0) or 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import adump
-from adump.analysis.compare.comparison import make_trial
+from adump.analysis.compare.comparison import element_check
 from adump.analysis.compare.error_map import error_map
 from adump.analysis.results import DiffResult, OpResult, Verdict
 from adump.model.blocks import box_shape
@@ -92,7 +92,7 @@ def test_one_bad_element_in_100_million_stays_visible(shape):
             block[tuple(i - side.start for side, i in zip(box, at, strict=True))] = 2
         return block
 
-    trial = make_trial(
+    trial = element_check(
         Tensor("float32", shape, actual), Tensor.of(np.broadcast_to(np.float32(1), shape))
     )
     found = error_map(trial, [tuple(range(len(shape) - 1))])

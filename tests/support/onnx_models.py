@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import adump
 from adump.builders.onnx.capture import OnnxRun
-from adump.builders.onnx.session import Runner
+from adump.builders.onnx.session import NodeRunner
 
 _numbers = itertools.count()
 
@@ -51,7 +51,7 @@ def capture_node(op_type, *arrays, opset=21, outputs=1, **attributes):
 
 def spoil(monkeypatch, name, change):
     """Make the kernel of the node `name` return `change(its first output, its inputs)`."""
-    run = Runner.run
+    run = NodeRunner.run
 
     def spoiled(self, node, values, constants):
         made = run(self, node, values, constants)
@@ -61,7 +61,7 @@ def spoil(monkeypatch, name, change):
             made[node.output[0]] = np.asarray(wrong).astype(right.dtype)
         return made
 
-    monkeypatch.setattr(Runner, "run", spoiled)
+    monkeypatch.setattr(NodeRunner, "run", spoiled)
 
 
 def save_block(dtype="float32"):

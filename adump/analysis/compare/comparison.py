@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.metrics import costly_metrics
 from adump.analysis.compare.statistics import statistic_gaps
 from adump.analysis.compare.tolerance import (
@@ -16,7 +16,7 @@ from adump.analysis.compare.tolerance import (
     loosest,
     tolerance_for,
 )
-from adump.analysis.compare.totals import Element, Tally, tally
+from adump.analysis.compare.totals import Element, Totals, add_up
 from adump.model import dtypes
 from adump.model.dtypes import Precision
 from adump.model.errors import AdumpError, warn
@@ -105,22 +105,22 @@ def compare(
     return result
 
 
-def make_trial(
+def element_check(
     actual: Tensor,
     expected: Tensor,
     override: Override = NO_OVERRIDE,
     declared: Precision | None = None,
     bound: Tensor | None = None,
-) -> Trial:
+) -> ElementCheck:
     """The trial of two tensors that have data and one shape, less a batch's padding rows."""
     unpadded = actual.without_padding()
     if unpadded is not actual:
         actual, expected = unpadded, replace(expected, shape=unpadded.shape)
     if bound is not None and not override:
-        return Trial(actual, expected, Tolerance(), bound)
+        return ElementCheck(actual, expected, Tolerance(), bound)
     floating = dtypes.is_floating(actual.dtype_name)
     precision = loosest(actual, expected, declared=declared) if floating else None
-    return Trial(actual, expected, tolerance_for(precision, expected, override))
+    return ElementCheck(actual, expected, tolerance_for(precision, expected, override))
 
 
 def compare_tensors(
@@ -145,17 +145,17 @@ def compare_tensors(
         return Comparison(True, Basis.DIGEST, size, "", 0, 0, 0.0, 0.0, 0.0, 1.0, 0, 0.0)
     if not both:
         return _without_data(actual, expected, override, declared)
-    trial = make_trial(actual, expected, override, declared, bound)
-    result = _from_tally(trial, tally(trial), override)
-    return replace(result, costly=costly_metrics(trial)) if metrics else result
+    check = element_check(actual, expected, override, declared, bound)
+    result = _from_totals(check, add_up(check), override)
+    return replace(result, costly=costly_metrics(check)) if metrics else result
 
 
-def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
-    tolerance, size = trial.tolerance, trial.actual.size
+def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comparison:
+    tolerance, size = check.tolerance, check.actual.size
     nan, inf, expected_nan, expected_inf = found.nonfinite
     notes = []
-    names = trial.actual.dtype_name, trial.expected.dtype_name
-    if names[0] != names[1] and trial.bound is None and dtypes.is_floating(names[0]):
+    names = check.actual.dtype_name, check.expected.dtype_name
+    if names[0] != names[1] and check.bound is None and dtypes.is_floating(names[0]):
         notes.append(f"{names[0]} against {names[1]}: {LOOSER}")
     if override and not dtypes.is_floating(names[0]):
         notes.append("integers are compared exactly, whatever the tolerance")
@@ -168,7 +168,7 @@ def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
         notes.append(
             f"both sides hold {nan:,} NaN and {inf:,} infinite elements, in the same places"
         )
-    limit = "tolerance" if trial.bound is None else "bound"
+    limit = "tolerance" if check.bound is None else "bound"
     reason = f"{found.mismatched:,} of {size:,} elements outside the {limit}"
     ratio = found.worst.ratio if found.worst else 0.0
     silent = not found.actual_norm and not found.expected_norm
@@ -187,26 +187,26 @@ def _from_tally(trial: Trial, found: Tally, override: Override) -> Comparison:
         found.error_norm / math.sqrt(max(found.pairs, 1)),
         relative,
         1.0 if silent else max(min(found.cosine, 1.0), -1.0),
-        found.ulp if trial.bound is None else None,
+        found.ulp if check.bound is None else None,
         ratio,
         found.worst,
         nan,
         inf,
         expected_nan,
         expected_inf,
-        tolerance=tolerance if trial.bound is None else None,
-        smallest_tolerance=_smallest(trial, found, ratio),
+        tolerance=tolerance if check.bound is None else None,
+        smallest_tolerance=_smallest(check, found, ratio),
         notes=tuple(notes),
     )
 
 
-def _smallest(trial: Trial, found: Tally, ratio: float) -> Tolerance | None:
+def _smallest(check: ElementCheck, found: Totals, ratio: float) -> Tolerance | None:
     """The tolerance in force, scaled until the worst element just passes."""
-    if not math.isfinite(found.max_error) or (trial.exact and found.mismatched):
+    if not math.isfinite(found.max_error) or (check.exact and found.mismatched):
         return None
     above = 1 + 1e-6  # so that it still passes after rounding
-    if trial.bound is None and math.isfinite(ratio):
-        return Tolerance(trial.tolerance.rtol * ratio * above, trial.tolerance.atol * ratio * above)
+    if check.bound is None and math.isfinite(ratio):
+        return Tolerance(check.tolerance.rtol * ratio * above, check.tolerance.atol * ratio * above)
     return Tolerance(0.0, found.max_error * above)
 
 

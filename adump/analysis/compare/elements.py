@@ -15,7 +15,7 @@ from adump.model.tensor import Tensor
 BLOCK_ELEMENTS = 1 << 18
 
 
-class Judged(NamedTuple):
+class CheckedBlock(NamedTuple):
     """Elements side by side. Where NaN or infinity do not agree, the error is infinite."""
 
     actual: Array
@@ -32,7 +32,7 @@ class Judged(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class ElementCheck:
     """`bound`, an allowed error for each element, takes the place of `tolerance` where given."""
 
     actual: Tensor
@@ -49,12 +49,12 @@ class Trial:
         orders = [self.actual.order, self.expected.order]
         return boxes(self.actual.shape, orders, BLOCK_ELEMENTS)
 
-    def block(self, box: Box) -> Judged:
+    def block(self, box: Box) -> CheckedBlock:
         """The elements of `box`; a scalar's come with one axis."""
         bound = None if self.bound is None else np.atleast_1d(self.bound.read(box))
         return self.judge(*np.atleast_1d(self.actual.read(box), self.expected.read(box)), bound)
 
-    def judge(self, actual: Array, expected: Array, bound: Array | None = None) -> Judged:
+    def judge(self, actual: Array, expected: Array, bound: Array | None = None) -> CheckedBlock:
         if self.exact:
             return _judge_integers(actual, expected)
         with np.errstate(all="ignore"):
@@ -79,7 +79,7 @@ class Trial:
             bad = error > allowed
             if not finite:
                 bad |= np.isinf(error)
-        return Judged(actual, expected, error, allowed, bad)
+        return CheckedBlock(actual, expected, error, allowed, bad)
 
 
 def _finite_parts(values: Array) -> Array:
@@ -94,7 +94,7 @@ def _kinds(values: Array) -> Array:
     return kinds
 
 
-def _judge_integers(actual: Array, expected: Array) -> Judged:
+def _judge_integers(actual: Array, expected: Array) -> CheckedBlock:
     names = [dtypes.name_of(side.dtype) for side in (actual, expected)]
     signed = any(name.startswith("int") for name in names)
     if signed and "uint64" in names:  # no machine integer holds both
@@ -107,4 +107,4 @@ def _judge_integers(actual: Array, expected: Array) -> Judged:
         actual, expected = (side.astype("i8" if signed else "u8") for side in (actual, expected))
         # The difference wraps around, to exactly the right unsigned value.
         error = np.maximum(actual, expected).view("u8") - np.minimum(actual, expected).view("u8")
-    return Judged(actual, expected, error, np.zeros(error.shape), error != 0)
+    return CheckedBlock(actual, expected, error, np.zeros(error.shape), error != 0)

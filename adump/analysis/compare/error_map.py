@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.totals import Element, as_number
 from adump.model import threads
 from adump.model.blocks import Box, Shape
@@ -59,18 +59,18 @@ class ErrorMap:
     worst: list[Element]
 
 
-def error_map(trial: Trial, views: list[Shape]) -> ErrorMap:
+def error_map(check: ElementCheck, views: list[Shape]) -> ErrorMap:
     """One grid for each choice of row axes."""
-    grids = [Grid(trial.actual.shape, row_axes, np.maximum, 0.0) for row_axes in views]
+    grids = [Grid(check.actual.shape, row_axes, np.maximum, 0.0) for row_axes in views]
     counts, exact, worst = np.zeros(EDGES.size - 1, np.int64), 0, list[Element]()
 
     def measure(box: Box) -> tuple[Box, Array, Array, list[Element]]:
-        block = trial.block(box)
+        block = check.block(box)
         ratio = block.ratio()
         powers = np.log10(ratio[ratio > 0]).clip(EDGES[0], EDGES[-1] - 0.1)
         bins = np.bincount(((powers - EDGES[0]) * 4).astype(np.intp), minlength=counts.size)
         wrong = np.flatnonzero(block.bad)
-        rank = np.minimum(ratio, 1e300) if trial.bound or not trial.exact else block.error
+        rank = np.minimum(ratio, 1e300) if check.bound or not check.exact else block.error
         sizes = rank.ravel()[wrong].astype(np.float64)
         elements = []
         for at in wrong[np.argpartition(-sizes, min(_WORST, wrong.size) - 1)[:_WORST]]:
@@ -80,7 +80,7 @@ def error_map(trial: Trial, views: list[Shape]) -> ErrorMap:
             elements.append(Element(index, got, due, error.real, float(ratio[inside])))
         return box, ratio, bins, elements
 
-    for box, ratio, bins, elements in threads.in_parallel(measure, trial.boxes()):
+    for box, ratio, bins, elements in threads.in_parallel(measure, check.boxes()):
         for grid in grids:
             grid.add(box, ratio)
         counts += bins

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.model.dtypes import Array
 from adump.model.statistics import l2_norm, measure, real_values
 
 _KL_FLOOR = 1.19e-7
 
 
-def costly_metrics(trial: Trial) -> dict[str, float]:
+def costly_metrics(check: ElementCheck) -> dict[str, float]:
     """Over the pairs of finite elements. Complex data counts by modulus, except in the errors."""
 
     def blocks() -> Iterator[tuple[Array, Array, Array]]:
-        for box in trial.boxes():
-            judged = trial.block(box)
+        for box in check.boxes():
+            judged = check.block(box)
             sides = (judged.actual, judged.expected, judged.error)
             a, e, error = (
-                real_values(np.ascontiguousarray(side, "f8" if trial.exact else None))
+                real_values(np.ascontiguousarray(side, "f8" if check.exact else None))
                 for side in sides
             )
             finite = np.isfinite(a) & np.isfinite(e)

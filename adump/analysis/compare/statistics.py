@@ -3,7 +3,7 @@
 import math
 
 from adump.analysis.compare.tolerance import Override
-from adump.kernels.bounds import tolerances as bounds
+from adump.kernels.bounds import tolerances
 from adump.model.dtypes import Precision
 from adump.model.records import Statistics
 from adump.model.tensor import Tensor
@@ -20,7 +20,7 @@ def statistic_gaps(
     ours, theirs = actual.statistics(), expected.statistics()
     if ours is None or theirs is None:
         return None
-    rtol, share = bounds.default_tolerance(precision) if precision else (0.0, 0.0)
+    rtol, share = tolerances.default_tolerance(precision) if precision else (0.0, 0.0)
     rtol = override.rtol if precision and override.rtol is not None else rtol
     gaps = []
     for name in ("nan", "posinf", "neginf", "min", "max", "mean", "norm"):

@@ -5,8 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adump.analysis.compare.comparison import LOOSER, Basis, Comparison, compare_tensors, make_trial
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.comparison import (
+    LOOSER,
+    Basis,
+    Comparison,
+    compare_tensors,
+    element_check,
+)
+from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override
 from adump.analysis.results import TensorResult
 from adump.kernels.expected import Reference, Unchecked, operator_precision, targets
@@ -21,7 +27,7 @@ _EXACT = Override(0, 0)
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class TensorPair:
     """A side is None where that tensor does not exist."""
 
     label: str
@@ -33,12 +39,12 @@ class Case:
     reference: Reference | None = None
     position: int = 0  # among the operator's results
 
-    def trial(self) -> Trial | None:
+    def check(self) -> ElementCheck | None:
         """None unless both sides have data of one shape."""
         a, e = self.actual, self.expected
         if a is None or e is None or a.shape != e.shape or not (a.has_data and e.has_data):
             return None
-        return make_trial(a, e, self.override, self.declared, self.bound)
+        return element_check(a, e, self.override, self.declared, self.bound)
 
     def key(self) -> Hashable:
         """Equal for cases that compare the same values by the same rule; None if not known."""
@@ -66,7 +72,7 @@ class Case:
         return TensorResult(self.label, shown.dtype_name, shown.shape, found)
 
 
-def reference_cases(op: Operator, reference: Reference, override: Override) -> list[Case]:
+def beside_reference(op: Operator, reference: Reference, override: Override) -> list[TensorPair]:
     """Raises `Unchecked` where the reference does not apply."""
     if op.context.get("computes") is False:
         raise Unchecked("it computes nothing")
@@ -76,37 +82,39 @@ def reference_cases(op: Operator, reference: Reference, override: Override) -> l
             raise Unchecked(f"no data for {tensor.label}" + f": {tensor.note}" * bool(tensor.note))
     if op.results and not any(tensor.has_data for tensor in op.results):
         raise Unchecked(f"no data for {op.results[0].label}")
-    cases = []
+    pairs = []
     expectations = reference.expect(op)
     judged = targets(op, expectations)
     for position, (actual, expected) in enumerate(zip(judged, expectations, strict=True)):
         if expected and actual:
             label = actual.label + " after" * (actual not in op.outputs)
             limits = override, operator_precision(op, actual), expected.bound
-            cases.append(Case(label, actual, expected.values, *limits, reference, position))
+            pairs.append(TensorPair(label, actual, expected.values, *limits, reference, position))
         elif expected:
-            cases.append(Case(f"output {position}", None, expected.values))
-    return cases + [Case(extra.label, extra, None) for extra in op.outputs if extra not in judged]
+            pairs.append(TensorPair(f"output {position}", None, expected.values))
+    return pairs + [
+        TensorPair(extra.label, extra, None) for extra in op.outputs if extra not in judged
+    ]
 
 
-def pair_cases(actual: Operator, expected: Operator, override: Override) -> list[Case]:
-    def case(label: str, a: Tensor | None, e: Tensor | None) -> Case:
+def beside_partner(actual: Operator, expected: Operator, override: Override) -> list[TensorPair]:
+    def pair(label: str, a: Tensor | None, e: Tensor | None) -> TensorPair:
         declared = [operator_precision(op, t) for op, t in ((actual, a), (expected, e))]
         coarsest = max(filter(None, declared), key=lambda found: found.unit, default=None)
-        return Case(label, a, e, override, coarsest)
+        return TensorPair(label, a, e, override, coarsest)
 
     ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
     for raw, side, other in ((actual, ours, theirs), (expected, theirs, ours)):
         if raw.context.get("shapeless"):
             side.update({at: _shaped(side[at], other[at]) for at in side.keys() & other.keys()})
-    cases = [
-        case(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)
+    pairs = [
+        pair(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)
     ]
     if ARRAY not in (actual.type, expected.type):
         for a, e in zip(actual.inputs, expected.inputs, strict=False):
             if a.after or e.after:
-                cases.append(case(f"{a.label} after", a.after or a, e.after or e))
-    return cases
+                pairs.append(pair(f"{a.label} after", a.after or a, e.after or e))
+    return pairs
 
 
 def _shaped(raw: Tensor, other: Tensor) -> Tensor:
@@ -117,7 +125,7 @@ def _shaped(raw: Tensor, other: Tensor) -> Tensor:
     return replace(raw, shape=other.shape, source=source, strides=None)
 
 
-def poison_cases(op: Operator) -> list[Case]:
+def beside_poison(op: Operator) -> list[TensorPair]:
     """Each poisoned output beside itself with the pattern taken out."""
     outputs = [tensor for tensor in op.outputs if tensor.poisoned and tensor.has_data]
     outputs = [tensor for tensor in outputs if _holds_poison(tensor.without_padding())]
@@ -125,7 +133,7 @@ def poison_cases(op: Operator) -> list[Case]:
     floats = (t for t in op.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
     if not outputs or any(map(_holds_poison, floats)):
         return []
-    return [Case(tensor.label, tensor, _cleaned(tensor), _EXACT) for tensor in outputs]
+    return [TensorPair(tensor.label, tensor, _cleaned(tensor), _EXACT) for tensor in outputs]
 
 
 def _holds_poison(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from adump.kernels.bounds import tolerances as bounds
+from adump.kernels.bounds import tolerances
 from adump.model import dtypes
 from adump.model.dtypes import Precision
 from adump.model.errors import invalid
@@ -52,8 +52,8 @@ def tolerance_for(precision: Precision | None, expected: Tensor, override: Overr
     """The default, which follows the precision and the data's scale. Integers are always exact."""
     if precision is None:
         return Tolerance()
-    rtol, share = bounds.default_tolerance(precision)
+    rtol, share = tolerances.default_tolerance(precision)
     atol = override.atol
     if atol is None:
-        atol = share * bounds.typical_magnitude(expected) + precision.tiny
+        atol = share * tolerances.typical_magnitude(expected) + precision.tiny
     return Tolerance(rtol if override.rtol is None else float(override.rtol), float(atol))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.tolerance import loosest
 from adump.analysis.compare.ulp import max_ulp
 from adump.model import threads
@@ -33,7 +33,7 @@ class Element:
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
     """Norms and sums are over the pairs of finite elements."""
 
     pairs: int = 0
@@ -49,7 +49,7 @@ class Tally:
     nonfinite: tuple[int, ...] = (0, 0, 0, 0)  # NaN and infinite, in actual and then in expected
     worst: Element | None = None
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "Totals") -> "Totals":
         actual = math.hypot(self.actual_norm, other.actual_norm)
         expected = math.hypot(self.expected_norm, other.expected_norm)
         cosine = sum(
@@ -58,7 +58,7 @@ class Tally:
             if part.cosine
         )
         worst = filter(None, (self.worst, other.worst))
-        return Tally(
+        return Totals(
             self.pairs + other.pairs,
             self.mismatched + other.mismatched,
             max(self.max_error, other.max_error),
@@ -74,20 +74,22 @@ class Tally:
         )
 
 
-def tally(trial: Trial) -> Tally:
-    return reduce(Tally.__add__, threads.in_parallel(partial(_box, trial), trial.boxes()), Tally())
+def add_up(check: ElementCheck) -> Totals:
+    return reduce(
+        Totals.__add__, threads.in_parallel(partial(_box, check), check.boxes()), Totals()
+    )
 
 
-def _is_plain(trial: Trial) -> bool:
+def _is_plain(check: ElementCheck) -> bool:
     """Whether both sides are of one ordinary real type, under a tolerance."""
-    actual, expected = trial.actual, trial.expected
+    actual, expected = check.actual, check.expected
     plain = actual.dtype_name == expected.dtype_name and actual.dtype_name in _QUICK_TYPES
-    return plain and trial.bound is None and not (actual.big_endian or expected.big_endian)
+    return plain and check.bound is None and not (actual.big_endian or expected.big_endian)
 
 
-def _box(trial: Trial, box: Box) -> Tally:
-    order = trial.actual.order
-    sides = (trial.actual, trial.expected, trial.bound)
+def _box(check: ElementCheck, box: Box) -> Totals:
+    order = check.actual.order
+    sides = (check.actual, check.expected, check.bound)
     flat = [side.read(box).transpose(order).reshape(-1) for side in sides if side is not None]
 
     def place(offset: int) -> tuple[int, ...]:
@@ -95,20 +97,20 @@ def _box(trial: Trial, box: Box) -> Tally:
         return tuple(side.start + int(inside[order.index(axis)]) for axis, side in enumerate(box))
 
     with np.errstate(all="ignore"):
-        if _is_plain(trial) and (found := _quick(trial, *flat)):
+        if _is_plain(check) and (found := _quick(check, *flat)):
             parts = [(0, found)]
         else:
             parts = [
-                (at, _exact(trial, *(side[at : at + _EXACT_RUN] for side in flat)))
+                (at, _exact(check, *(side[at : at + _EXACT_RUN] for side in flat)))
                 for at in range(0, flat[0].size, _EXACT_RUN)
             ]
     for start, part in parts:
         if w := part.worst:
             part.worst = Element(place(start + w.index[0]), w.actual, w.expected, w.error, w.ratio)
-    return reduce(Tally.__add__, (part for _, part in parts))
+    return reduce(Totals.__add__, (part for _, part in parts))
 
 
-def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
+def _quick(check: ElementCheck, actual: Array, expected: Array) -> Totals | None:
     """The tally of a run that clearly passes, in float32 where the data is no wider.
 
     Anything near the tolerance, not finite, or of extreme size is left to `_exact`.
@@ -119,13 +121,13 @@ def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
     error = a - e
     dd, de, ee = float(np.dot(error, error)), float(np.dot(error, e)), float(np.dot(e, e))
     if not ee and not a.any() and not e.any():
-        return Tally(pairs=a.size, worst=Element((0,), 0.0, 0.0, 0.0, 0.0))
+        return Totals(pairs=a.size, worst=Element((0,), 0.0, 0.0, 0.0, 0.0))
     if not (1e-16 < ee < 1e36 and dd < ee / 100) or (dd < 1e-30 and error.any()):
         return None
     np.abs(error, out=error)
     scratch = np.abs(e)
     largest = float(scratch.max())
-    rtol, atol = trial.tolerance.rtol, trial.tolerance.atol
+    rtol, atol = check.tolerance.rtol, check.tolerance.atol
     if not (rtol < 1 and 1e-30 < atol < 1e30):
         return None
     scratch *= work(rtol)
@@ -137,7 +139,7 @@ def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
     aa = ee + 2 * de + dd
     a_worst, e_worst = float(a[worst]), float(e[worst])
     gap = abs(a_worst - e_worst)
-    return Tally(
+    return Totals(
         pairs=a.size,
         max_error=abs(float(a[widest]) - float(e[widest])),
         total_error=float(np.einsum("i->", error)),
@@ -146,7 +148,7 @@ def _quick(trial: Trial, actual: Array, expected: Array) -> Tally | None:
         error_norm=math.sqrt(dd),
         cosine=(ee + de) / math.sqrt(aa * ee),
         largest_expected=largest,
-        ulp=_quick_ulp(actual, expected, trial.actual.dtype_name, scratch),
+        ulp=_quick_ulp(actual, expected, check.actual.dtype_name, scratch),
         worst=Element((worst,), a_worst, e_worst, gap, gap / (rtol * abs(e_worst) + atol)),
     )
 
@@ -163,22 +165,24 @@ def _quick_ulp(actual: Array, expected: Array, name: str, scratch: Array) -> int
     return max(int(steps.max()), -int(steps.min()), across)
 
 
-def _exact(trial: Trial, actual: Array, expected: Array, bound: Array | None = None) -> Tally:
-    judged = trial.judge(actual, expected, bound)
+def _exact(
+    check: ElementCheck, actual: Array, expected: Array, bound: Array | None = None
+) -> Totals:
+    judged = check.judge(actual, expected, bound)
     a, e, error = judged.actual, judged.expected, judged.error
     ratio = judged.ratio()
     at = int(ratio.argmax())
     if ratio[at] == np.inf:  # nothing was allowed, so the largest error is the worst
         tied = np.flatnonzero(ratio == np.inf)
         at = int(tied[error[tied].argmax()])
-    found = Tally(
+    found = Totals(
         mismatched=int(np.count_nonzero(judged.bad)),
         max_error=as_number(error.max()).real,
         worst=Element(
             (at,), as_number(a[at]), as_number(e[at]), as_number(error[at]).real, float(ratio[at])
         ),
     )
-    if trial.exact:
+    if check.exact:
         found.ulp = int(found.max_error)
         a, e, error = (side.astype(np.float64) for side in (a, e, error))
     elif not np.isfinite(a.sum() + e.sum()):
@@ -187,9 +191,9 @@ def _exact(trial: Trial, actual: Array, expected: Array, bound: Array | None = N
         a, e, error = a[finite], e[finite], error[finite]
     if bound is None:
         found.largest_expected = float(np.abs(e).max(initial=0))
-        if _is_plain(trial) and a.size == actual.size:
-            found.ulp = _quick_ulp(actual, expected, trial.actual.dtype_name, ratio)
-        elif precision := loosest(trial.actual, trial.expected):
+        if _is_plain(check) and a.size == actual.size:
+            found.ulp = _quick_ulp(actual, expected, check.actual.dtype_name, ratio)
+        elif precision := loosest(check.actual, check.expected):
             found.ulp = max_ulp(a, e, precision.name)
     found.pairs, found.total_error = a.size, float(error.sum())
     found.error_norm = l2_norm(error) if math.isfinite(found.total_error) else math.inf

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from adump.analysis.compare.elements import Judged
-from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.elements import CheckedBlock
+from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.totals import Element
 from adump.analysis.diagnose.explainers import EXPLAINERS
 from adump.analysis.diagnose.location import describe, describe_messages, locate
-from adump.analysis.diagnose.mismatch import Proposal, Scene
+from adump.analysis.diagnose.mismatch import Mismatch, Proposal
 from adump.analysis.results import Diagnosis
 from adump.model.blocks import Box
 from adump.model.operator import Operator
@@ -17,36 +17,36 @@ _PROBE_ELEMENTS = 256
 _UNEXPLAINED_SHARE = 0.01
 
 
-def diagnose(op: Operator | None, case: Case, element: Element | None) -> Diagnosis | None:
+def diagnose(op: Operator | None, pair: TensorPair, element: Element | None) -> Diagnosis | None:
     """None where the case has no wrong elements to look at."""
-    trial = case.trial()
-    if trial is None or not (location := locate(trial)).count:
+    check = pair.check()
+    if check is None or not (location := locate(check)).count:
         return None
     worst = element.index if element else location.first_index
-    axes = trial.actual.axes or trial.expected.axes
-    scene = Scene(op, case, trial, location, worst, axes)
-    where, messages = describe(location, axes), describe_messages(location, trial)
-    probe = scene.around_worst(_PROBE_ELEMENTS)
-    probed = trial.block(probe)
+    axes = check.actual.axes or check.expected.axes
+    mismatch = Mismatch(op, pair, check, location, worst, axes)
+    where, messages = describe(location, axes), describe_messages(location, check)
+    probe = mismatch.around_worst(_PROBE_ELEMENTS)
+    probed = check.block(probe)
     with np.errstate(all="ignore"):
         for explainer in EXPLAINERS:
-            for proposal in explainer(scene):
+            for proposal in explainer(mismatch):
                 promising = (
                     _unexplained(proposal, probe, probed) <= np.count_nonzero(probed.bad) / 4
                 )
-                if promising and _accounts(scene, proposal):
+                if promising and _accounts(mismatch, proposal):
                     return Diagnosis(where, proposal.kind, proposal.text, messages)
     return Diagnosis(where, messages=messages)
 
 
-def _unexplained(proposal: Proposal, box: Box, block: Judged) -> int:
+def _unexplained(proposal: Proposal, box: Box, block: CheckedBlock) -> int:
     return int(np.count_nonzero(block.bad & ~proposal.fits(box, block).astype(bool)))
 
 
-def _accounts(scene: Scene, proposal: Proposal) -> bool:
-    spare = int(_UNEXPLAINED_SHARE * scene.location.count)
-    for box in scene.location.boxes:
-        spare -= _unexplained(proposal, box, scene.trial.block(box))
+def _accounts(mismatch: Mismatch, proposal: Proposal) -> bool:
+    spare = int(_UNEXPLAINED_SHARE * mismatch.location.count)
+    for box in mismatch.location.boxes:
+        spare -= _unexplained(proposal, box, mismatch.check.block(box))
         if spare < 0:
             return False
     return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adump.analysis.compare.elements import Trial
+from adump.analysis.compare.elements import ElementCheck
 from adump.model import threads
 from adump.model.blocks import Box, Shape
 from adump.model.dtypes import Array
@@ -36,11 +36,11 @@ def _grain(length: int) -> int:
     return 1 << ((length - 1) // _MOST_MARKS).bit_length()
 
 
-def locate(trial: Trial) -> Location:
-    shape = trial.actual.shape
+def locate(check: ElementCheck) -> Location:
+    shape = check.actual.shape
     marks = [np.zeros(-(-length // _grain(length)), bool) for length in shape]
     count, boxes, ends = 0, [], []
-    for box, bad in threads.in_parallel(lambda box: (box, trial.block(box).bad), trial.boxes()):
+    for box, bad in threads.in_parallel(lambda box: (box, check.block(box).bad), check.boxes()):
         if not (wrong := int(np.count_nonzero(bad))):
             continue
         count += wrong
@@ -125,9 +125,9 @@ def _tail(first: int, last: int, length: int) -> str:
     return f" (the tail after the last full tile of {tile})" if is_tail else ""
 
 
-def describe_messages(location: Location, trial: Trial) -> str:
+def describe_messages(location: Location, check: ElementCheck) -> str:
     """Which messages the wrong rows of a batch came from."""
-    batch = trial.actual.batch
+    batch = check.actual.batch
     if batch is None or not 0 <= batch.axis < len(location.shape):
         return ""
     rows = [row for row in location.indices(batch.axis).tolist() if row < len(batch.messages)]

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from adump.analysis.compare.elements import Judged, Trial
-from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.elements import CheckedBlock, ElementCheck
+from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.location import Location, axis_word
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
@@ -19,26 +19,26 @@ _MOST_SAMPLED_BOXES = 4
 
 
 @dataclass(frozen=True)
-class Scene:
+class Mismatch:
     op: Operator | None
-    case: Case
-    trial: Trial
+    pair: TensorPair
+    check: ElementCheck
     location: Location
     worst: tuple[int, ...]
     axes: tuple[str, ...]
 
     @cached_property
-    def wrong(self) -> Judged:
+    def wrong(self) -> CheckedBlock:
         """A flat sample of the wrong elements."""
         boxes = self.location.boxes
-        blocks = [self.trial.block(box) for box in boxes[:: -(-len(boxes) // _MOST_SAMPLED_BOXES)]]
-        return Judged(
+        blocks = [self.check.block(box) for box in boxes[:: -(-len(boxes) // _MOST_SAMPLED_BOXES)]]
+        return CheckedBlock(
             *(np.concatenate([block[at][block.bad] for block in blocks]) for at in range(5))
         )
 
     def covers(self, values: Tensor) -> bool:
         """Whether `values` could stand in for the expected tensor."""
-        return self.case.expected is not None and values.shape == self.case.expected.shape
+        return self.pair.expected is not None and values.shape == self.pair.expected.shape
 
     def word(self, axis: int) -> str:
         word = axis_word(self.axes, axis, len(self.location.shape))
@@ -61,32 +61,34 @@ class Proposal:
 
     kind: str
     text: str
-    fits: Callable[[Box, Judged], Array]
+    fits: Callable[[Box, CheckedBlock], Array]
 
 
-Explainer = Callable[[Scene], Iterator[Proposal]]
+Explainer = Callable[[Mismatch], Iterator[Proposal]]
 
 
-def agree(trial: Trial, block: Judged, predicted: Array, bound: Array | None = None) -> Array:
+def agree(
+    check: ElementCheck, block: CheckedBlock, predicted: Array, bound: Array | None = None
+) -> Array:
     """Where the actual values are the predicted ones, up to rounding.
 
     The prediction must also be much nearer than the expected value is, or any small nudge would
     explain an element that is barely wrong.
     """
-    if trial.bound is not None and bound is None:
+    if check.bound is not None and bound is None:
         bound = block.allowed
     bound = None if bound is None else np.atleast_1d(bound)
-    found = trial.judge(block.actual, np.atleast_1d(predicted), bound)
+    found = check.judge(block.actual, np.atleast_1d(predicted), bound)
     near: Array = found.error <= np.minimum(2 * found.allowed, block.error / 2)
     return np.asarray(near & (found.error != np.inf))
 
 
 def predicting(
-    scene: Scene, kind: str, text: str, values: Source, bound: Source | None = None
+    mismatch: Mismatch, kind: str, text: str, values: Source, bound: Source | None = None
 ) -> Proposal:
     """The proposal that the wrong elements hold `values`."""
     return Proposal(
         kind,
         text,
-        lambda box, block: agree(scene.trial, block, values(box), bound(box) if bound else None),
+        lambda box, block: agree(mismatch.check, block, values(box), bound(box) if bound else None),
     )

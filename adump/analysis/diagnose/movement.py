@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from adump.analysis.compare.elements import Judged, Trial
-from adump.analysis.diagnose.mismatch import Proposal, Scene, agree, predicting
+from adump.analysis.compare.elements import CheckedBlock, ElementCheck
+from adump.analysis.diagnose.mismatch import Mismatch, Proposal, agree, predicting
 from adump.model.blocks import Box, box_shape
 from adump.model.dtypes import Array
 from adump.model.sources import Source
@@ -21,9 +21,13 @@ _FEWEST_WRONG = 4  # fewer values turn up elsewhere in a tensor by chance
 _WITNESSES = 8
 
 
-def _rearranged(scene: Scene, kind: str, text: str, move: Callable[[Tensor], Source]) -> Proposal:
-    bound = scene.trial.bound
-    return predicting(scene, kind, text, move(scene.trial.expected), move(bound) if bound else None)
+def _rearranged(
+    mismatch: Mismatch, kind: str, text: str, move: Callable[[Tensor], Source]
+) -> Proposal:
+    bound = mismatch.check.bound
+    return predicting(
+        mismatch, kind, text, move(mismatch.check.expected), move(bound) if bound else None
+    )
 
 
 def _flat_positions(box: Box, shape: tuple[int, ...]) -> Array:
@@ -31,21 +35,21 @@ def _flat_positions(box: Box, shape: tuple[int, ...]) -> Array:
     return np.asarray(np.ravel_multi_index(grid, shape))
 
 
-def _loaded(scene: Scene) -> Scene:
+def _loaded(mismatch: Mismatch) -> Mismatch:
     """The scene with its expected values and bound in memory."""
-    trial = scene.trial
+    check = mismatch.check
     expected, bound = (
-        t and Tensor.of(replace(t, shape=trial.actual.shape).numpy())
-        for t in (trial.expected, trial.bound)
+        t and Tensor.of(replace(t, shape=check.actual.shape).numpy())
+        for t in (check.expected, check.bound)
     )
     assert expected is not None
-    return replace(scene, trial=replace(trial, expected=expected, bound=bound))
+    return replace(mismatch, check=replace(check, expected=expected, bound=bound))
 
 
-def transposed(scene: Scene) -> Iterator[Proposal]:
-    shape = scene.location.shape
+def transposed(mismatch: Mismatch) -> Iterator[Proposal]:
+    shape = mismatch.location.shape
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
-    if scene.location.count < 2 or len(long_axes) < 2:
+    if mismatch.location.count < 2 or len(long_axes) < 2:
         return
     for one, other in itertools.combinations(long_axes, 2):
         if shape[one] == shape[other]:
@@ -54,11 +58,11 @@ def transposed(scene: Scene) -> Iterator[Proposal]:
             def swap(tensor: Tensor, order: list[int] = order) -> Source:
                 return lambda box: tensor.read(tuple(box[axis] for axis in order)).transpose(order)
 
-            text = f"transposed: {scene.word(one)} and {scene.word(other)} are swapped"
-            yield _rearranged(scene, "transposed", text, swap)
+            text = f"transposed: {mismatch.word(one)} and {mismatch.word(other)} are swapped"
+            yield _rearranged(mismatch, "transposed", text, swap)
     if math.prod(shape) > _LOADED_ELEMENTS or len(long_axes) > 4:
         return
-    scene = _loaded(scene)
+    mismatch = _loaded(mismatch)
     for moved_axes in itertools.islice(itertools.permutations(long_axes), 1, None):
         places = dict(zip(long_axes, moved_axes, strict=True))
         order = [places.get(axis, axis) for axis in range(len(shape))]
@@ -72,56 +76,56 @@ def transposed(scene: Scene) -> Iterator[Proposal]:
             return lambda box: turned.transpose(np.argsort(order))[box]
 
         yield _rearranged(
-            scene, "transposed", f"transposed: written in axis order {order}", written
+            mismatch, "transposed", f"transposed: written in axis order {order}", written
         )
-        yield _rearranged(scene, "transposed", f"transposed: read in axis order {order}", read)
+        yield _rearranged(mismatch, "transposed", f"transposed: read in axis order {order}", read)
 
 
-def moved(scene: Scene) -> Iterator[Proposal]:
+def moved(mismatch: Mismatch) -> Iterator[Proposal]:
     """Shifts, repeats and permutations along each axis, and then through memory."""
-    shape = scene.location.shape
-    if scene.location.count < _FEWEST_WRONG:
+    shape = mismatch.location.shape
+    if mismatch.location.count < _FEWEST_WRONG:
         return
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
     small = math.prod(shape) <= _LOADED_ELEMENTS
-    scene = _loaded(scene) if small else scene
+    mismatch = _loaded(mismatch) if small else mismatch
     for finder in (_shifts, _repeats, _permutations):
         for axis in long_axes:
-            for kind, text, source, spared in finder(scene.trial, scene.worst, axis):
+            for kind, text, source, spared in finder(mismatch.check, mismatch.worst, axis):
                 found = _rearranged(
-                    scene,
+                    mismatch,
                     kind,
-                    text.format(along=f"along {scene.word(axis)}"),
+                    text.format(along=f"along {mismatch.word(axis)}"),
                     lambda tensor: _gathered(tensor, axis, source),  # noqa: B023
                 )
                 yield _sparing(found, axis, spared)
         if small and len(long_axes) > 1 and finder is not _permutations:
-            yield from _through_memory(scene, finder)
+            yield from _through_memory(mismatch, finder)
 
 
 _Found = Iterator[tuple[str, str, IndexMap, range]]
 
 
 def _through_memory(
-    scene: Scene, finder: Callable[[Trial, tuple[int, ...], int], _Found]
+    mismatch: Mismatch, finder: Callable[[ElementCheck, tuple[int, ...], int], _Found]
 ) -> Iterator[Proposal]:
-    trial, shape = scene.trial, scene.location.shape
+    check, shape = mismatch.check, mismatch.location.shape
     actual, expected, bound = (
-        t and Tensor.of(t.numpy().reshape(-1)) for t in (trial.actual, trial.expected, trial.bound)
+        t and Tensor.of(t.numpy().reshape(-1)) for t in (check.actual, check.expected, check.bound)
     )
     assert actual is not None
     assert expected is not None
-    flat = Trial(actual, expected, trial.tolerance, bound)
-    worst = int(np.ravel_multi_index(scene.worst, shape))
+    flat = ElementCheck(actual, expected, check.tolerance, bound)
+    worst = int(np.ravel_multi_index(mismatch.worst, shape))
     for kind, text, source, spared in finder(flat, (worst,), 0):
 
         def fits(
-            box: Box, block: Judged, source: IndexMap = source, spared: range = spared
+            box: Box, block: CheckedBlock, source: IndexMap = source, spared: range = spared
         ) -> Array:
             at = _flat_positions(box, shape)
             limits = None if bound is None else bound.numpy()[source(at)]
             edge = (at >= spared.start) & (at < spared.stop)
-            return np.asarray(agree(trial, block, expected.numpy()[source(at)], limits) | edge)
+            return np.asarray(agree(check, block, expected.numpy()[source(at)], limits) | edge)
 
         yield Proposal(kind, text.format(along="in memory"), fits)
 
@@ -129,7 +133,7 @@ def _through_memory(
 def _sparing(proposal: Proposal, axis: int, spared: range) -> Proposal:
     """The proposal, with no claim about the indices that a shift leaves empty."""
 
-    def fits(box: Box, block: Judged) -> Array:
+    def fits(box: Box, block: CheckedBlock) -> Array:
         at = np.arange(box[axis].start, box[axis].stop)
         edge = ((at >= spared.start) & (at < spared.stop)).reshape(-1, *[1] * (len(box) - axis - 1))
         return np.asarray(proposal.fits(box, block) | edge)
@@ -154,10 +158,12 @@ def _gathered(tensor: Tensor, axis: int, source: IndexMap) -> Source:
     return read
 
 
-def _lines(trial: Trial, worst: tuple[int, ...], axis: int, count: int) -> tuple[int, Judged]:
+def _lines(
+    check: ElementCheck, worst: tuple[int, ...], axis: int, count: int
+) -> tuple[int, CheckedBlock]:
     """Up to `count` lines along `axis` near the worst element, as [index, line], and the first
     index that they cover."""
-    shape = trial.actual.shape
+    shape = check.actual.shape
     span = min(shape[axis], _LOADED_ELEMENTS // 8)
     count = max(min(count, _LOADED_ELEMENTS // 8 // span), 1)
     box = list[slice]()
@@ -166,8 +172,8 @@ def _lines(trial: Trial, worst: tuple[int, ...], axis: int, count: int) -> tuple
         count //= 1 if other == axis else side
         start = min(max(worst[other] - side // 2, 0), shape[other] - side)
         box.insert(0, slice(start, start + side))
-    block = trial.block(tuple(box))
-    return box[axis].start, Judged(
+    block = check.block(tuple(box))
+    return box[axis].start, CheckedBlock(
         *(np.moveaxis(side, axis, 0).reshape(span, -1) for side in block)
     )
 
@@ -176,10 +182,10 @@ def _numbers(values: Array) -> Array:
     return np.asarray(np.nan_to_num(values.astype("c16" if values.dtype.kind == "c" else "f8")))
 
 
-def _shifts(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
+def _shifts(check: ElementCheck, worst: tuple[int, ...], axis: int) -> _Found:
     """The offset at which most of a few wrong values turn up among the expected ones."""
-    _, lines = _lines(trial, worst, axis, 4)
-    length, span = trial.actual.shape[axis], len(lines.bad)
+    _, lines = _lines(check, worst, axis, 4)
+    length, span = check.actual.shape[axis], len(lines.bad)
     rows, columns = np.nonzero(lines.bad)
     misses = np.zeros(span)
     for pick in np.linspace(0, rows.size - 1, _WITNESSES).astype(int) if rows.size else ():
@@ -206,9 +212,9 @@ def _shifts(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
         yield "shifted", text, lambda at: (at - shift) % length, spared
 
 
-def _repeats(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
+def _repeats(check: ElementCheck, worst: tuple[int, ...], axis: int) -> _Found:
     """A block whose values turn up again, once or from there on."""
-    start, lines = _lines(trial, worst, axis, 4)
+    start, lines = _lines(check, worst, axis, 4)
     wrong = np.flatnonzero(lines.bad.any(axis=1))
     if not wrong.size:
         return
@@ -244,11 +250,11 @@ def _repeats(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
             )
 
 
-def _permutations(trial: Trial, worst: tuple[int, ...], axis: int) -> _Found:
+def _permutations(check: ElementCheck, worst: tuple[int, ...], axis: int) -> _Found:
     """Sort the wrong slices of both sides by one projection, and pair them off."""
-    length = trial.actual.shape[axis]
+    length = check.actual.shape[axis]
     yield "permuted", "permuted: reversed {along}", lambda at: length - 1 - at, range(0)
-    _, lines = _lines(trial, worst, axis, 32)
+    _, lines = _lines(check, worst, axis, 32)
     wrong = np.flatnonzero(lines.bad.any(axis=1))
     if len(lines.bad) < length or wrong.size < 2:
         return

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from adump.analysis.compare.elements import Judged
+from adump.analysis.compare.elements import CheckedBlock
 from adump.analysis.compare.tolerance import loosest
-from adump.analysis.diagnose.mismatch import Proposal, Scene, predicting
-from adump.kernels.bounds import tolerances as bounds
+from adump.analysis.diagnose.mismatch import Mismatch, Proposal, predicting
+from adump.kernels.bounds import tolerances
 from adump.kernels.expected import Unchecked
 from adump.model import dtypes
 from adump.model.blocks import Box
@@ -28,16 +28,21 @@ _NAMES = {
 _ALIKE = "float16 or TF32"  # they round alike within float16's range
 
 
-def _narrower(scene: Scene) -> list[str]:
-    own = loosest(scene.trial.actual, scene.trial.expected, declared=scene.case.declared)
+def _narrower(mismatch: Mismatch) -> list[str]:
+    own = loosest(mismatch.check.actual, mismatch.check.expected, declared=mismatch.pair.declared)
     return [name for name in _NAMES if own and dtypes.precision(name).unit > own.unit]
 
 
-def _within(scene: Scene, text: str, name: str, units: float, exactly: bool = False) -> Proposal:
+def _within(
+    mismatch: Mismatch, text: str, name: str, units: float, exactly: bool = False
+) -> Proposal:
     precision = dtypes.precision(name)
-    floor = units * precision.unit * bounds.typical_magnitude(scene.trial.expected) + precision.tiny
+    floor = (
+        units * precision.unit * tolerances.typical_magnitude(mismatch.check.expected)
+        + precision.tiny
+    )
 
-    def fits(box: Box, block: Judged) -> Array:
+    def fits(box: Box, block: CheckedBlock) -> Array:
         near = block.error <= units * precision.unit * np.abs(block.expected) + floor
         return np.asarray(
             near & (dtypes.round_to(block.actual, name) == block.actual) if exactly else near
@@ -56,14 +61,14 @@ def _rounded_tensor(tensor: Tensor, name: str) -> Tensor:
     return replace(tensor, source=read, digest="")
 
 
-def rounded(scene: Scene) -> Iterator[Proposal]:
+def rounded(mismatch: Mismatch) -> Iterator[Proposal]:
     """The outputs are all values of a narrower type, or come from inputs rounded to one."""
-    names = _narrower(scene)
+    names = _narrower(mismatch)
     for name in names:
-        due = scene.wrong.expected[:4096]
-        if scene.location.count >= 3 and (dtypes.round_to(due, name) != due).any():
-            yield _within(scene, f"the values are rounded to {_NAMES[name]}", name, 16, True)
-    op, reference = scene.op, scene.case.reference
+        due = mismatch.wrong.expected[:4096]
+        if mismatch.location.count >= 3 and (dtypes.round_to(due, name) != due).any():
+            yield _within(mismatch, f"the values are rounded to {_NAMES[name]}", name, 16, True)
+    op, reference = mismatch.op, mismatch.pair.reference
     for name in names if op and reference else ():
         assert op is not None
         assert reference is not None
@@ -74,21 +79,21 @@ def rounded(scene: Scene) -> Iterator[Proposal]:
                 for slot, t in enumerate(op.inputs)
             )
             try:
-                expected = reference.expect(replace(op, inputs=inputs))[scene.case.position]
+                expected = reference.expect(replace(op, inputs=inputs))[mismatch.pair.position]
             except (Unchecked, AdumpError):  # rounded, the inputs may be outside its domain
                 continue
             which = "the inputs are" if chosen is every else f"input {chosen[0]} is"
             shown = _ALIKE if name == "float16" else _NAMES[name]
             text = f"computed in lower precision: {which} rounded to {shown}"
-            if expected and scene.covers(expected.values):
-                yield predicting(scene, KIND, text, expected.values.read)
+            if expected and mismatch.covers(expected.values):
+                yield predicting(mismatch, KIND, text, expected.values.read)
 
 
-def noise(scene: Scene) -> Iterator[Proposal]:
+def noise(mismatch: Mismatch) -> Iterator[Proposal]:
     """With no reference to run again: errors all over, as large and as random as a type's."""
-    if scene.case.reference or scene.trial.exact or scene.location.count < 16:
+    if mismatch.pair.reference or mismatch.check.exact or mismatch.location.count < 16:
         return
-    block = scene.trial.block(scene.around_worst(1 << 16))
+    block = mismatch.check.block(mismatch.around_worst(1 << 16))
     due, error = block.expected.ravel(), (block.actual - block.expected).ravel()
     if not np.isfinite(error).all() or np.count_nonzero(error) < 0.9 * np.count_nonzero(due):
         return
@@ -97,10 +102,12 @@ def noise(scene: Scene) -> Iterator[Proposal]:
     if block.bad.mean() < 0.2 or abs((ordered[1:] * ordered[:-1]).mean()) > 0.5:
         return
     size = np.linalg.norm(error) / np.linalg.norm(due)
-    for name in _narrower(scene):
+    for name in _narrower(mismatch):
         if (
             name in ("bfloat16", "float16", "float32")
             and 0.2 < size / dtypes.precision(name).unit <= 1.6
         ):
             shown = _ALIKE if name == "float16" else _NAMES[name]
-            yield _within(scene, f"the errors are noise of the size that {shown} makes", name, 16)
+            yield _within(
+                mismatch, f"the errors are noise of the size that {shown} makes", name, 16
+            )

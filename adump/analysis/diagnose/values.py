@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from adump.analysis.compare.elements import Judged
-from adump.analysis.diagnose.mismatch import Proposal, Scene, agree, predicting
+from adump.analysis.compare.elements import CheckedBlock
+from adump.analysis.diagnose.mismatch import Mismatch, Proposal, agree, predicting
 from adump.model import dtypes, poison
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
@@ -15,14 +15,16 @@ _LARGEST = dict(zip(_NARROW_FLOATS, (448.0, 57344.0, 65504.0, 3.4028234663852886
 _FEWEST_ALIKE = 8
 
 
-def _mapped(scene: Scene, kind: str, text: str, change: Callable[[Array], Array]) -> Proposal:
-    return Proposal(kind, text, lambda _, block: agree(scene.trial, block, change(block.expected)))
+def _mapped(mismatch: Mismatch, kind: str, text: str, change: Callable[[Array], Array]) -> Proposal:
+    return Proposal(
+        kind, text, lambda _, block: agree(mismatch.check, block, change(block.expected))
+    )
 
 
-def never_written(scene: Scene) -> Iterator[Proposal]:
-    actual = scene.trial.actual
+def never_written(mismatch: Mismatch) -> Iterator[Proposal]:
+    actual = mismatch.check.actual
 
-    def poisoned(box: Box, block: Judged) -> Array:
+    def poisoned(box: Box, block: CheckedBlock) -> Array:
         return np.atleast_1d(poison.find(actual.read(box), actual.dtype_name))
 
     if actual.poisoned:
@@ -32,11 +34,11 @@ def never_written(scene: Scene) -> Iterator[Proposal]:
         yield Proposal("never written", text, lambda _, block: block.actual == 0)
 
 
-def constant(scene: Scene) -> Iterator[Proposal]:
+def constant(mismatch: Mismatch) -> Iterator[Proposal]:
     """What a buffer was filled with stays where nothing is written."""
-    value = scene.wrong.actual[0]
-    varied = np.unique(scene.wrong.expected).size > 1
-    if scene.location.count >= _FEWEST_ALIKE and varied and abs(value) < np.inf:
+    value = mismatch.wrong.actual[0]
+    varied = np.unique(mismatch.wrong.expected).size > 1
+    if mismatch.location.count >= _FEWEST_ALIKE and varied and abs(value) < np.inf:
         text = f"never written: these elements all hold {value:.7g}"
         yield Proposal("never written", text, lambda _, block: block.actual == value)
 
@@ -45,13 +47,13 @@ def _parts(values: Array) -> Array:
     return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values[None]
 
 
-def out_of_range(scene: Scene) -> Iterator[Proposal]:
-    wrong, trial = scene.wrong, scene.trial
-    for bits in (8, 16, 32) if trial.exact else ():
+def out_of_range(mismatch: Mismatch) -> Iterator[Proposal]:
+    wrong, check = mismatch.wrong, mismatch.check
+    for bits in (8, 16, 32) if check.exact else ():
         text = f"overflow: the values wrapped around at {bits} bits"
         yield Proposal("overflow", text, lambda _, b, n=2**bits: b.error % n == 0)  # type: ignore[misc]
     got, due = _parts(wrong.actual), _parts(wrong.expected)
-    if not trial.exact and not np.isfinite(got).all():
+    if not check.exact and not np.isfinite(got).all():
         least = np.abs(due).max(axis=0).min()
         for name in reversed([name for name, top in _LARGEST.items() if least > 0.97 * top]):
             text = f"overflow: these values are beyond {name}, which ends at {_LARGEST[name]:g}"
@@ -68,7 +70,7 @@ def out_of_range(scene: Scene) -> Iterator[Proposal]:
     )
     if not (typical or np.unique(due[clipped]).size >= 3) or limits == [None, None]:
         return
-    others = _parts(trial.block(scene.around_worst(1 << 16)).actual)
+    others = _parts(check.block(mismatch.around_worst(1 << 16)).actual)
     if (limits[0] is not None and (others < low).any()) or (
         limits[1] is not None and (others > high).any()
     ):
@@ -81,24 +83,26 @@ def out_of_range(scene: Scene) -> Iterator[Proposal]:
 
     at = " and ".join(f"{limit:.7g}" for limit in limits if limit is not None)
     if not (limits[0] is not None and limits[1] is not None and low == high):
-        yield _mapped(scene, "saturation", f"saturation: the values are clipped at {at}", clip)
+        yield _mapped(mismatch, "saturation", f"saturation: the values are clipped at {at}", clip)
 
 
-def signs_and_parts(scene: Scene) -> Iterator[Proposal]:
-    if dtypes.is_complex(scene.trial.expected.dtype_name):
-        yield _mapped(scene, "conjugated", "conjugated: the imaginary parts are negated", np.conj)
+def signs_and_parts(mismatch: Mismatch) -> Iterator[Proposal]:
+    if dtypes.is_complex(mismatch.check.expected.dtype_name):
+        yield _mapped(
+            mismatch, "conjugated", "conjugated: the imaginary parts are negated", np.conj
+        )
         text = "real and imaginary parts swapped"
-        yield _mapped(scene, "parts swapped", text, lambda values: 1j * values.conj())
-    if scene.wrong.expected.dtype.kind != "u":
-        yield _mapped(scene, "negated", "negated", np.negative)
+        yield _mapped(mismatch, "parts swapped", text, lambda values: 1j * values.conj())
+    if mismatch.wrong.expected.dtype.kind != "u":
+        yield _mapped(mismatch, "negated", "negated", np.negative)
 
 
-def scaled(scene: Scene) -> Iterator[Proposal]:
-    got, due = (np.asarray(side, np.complex128) for side in scene.wrong[:2])
+def scaled(mismatch: Mismatch) -> Iterator[Proposal]:
+    got, due = (np.asarray(side, np.complex128) for side in mismatch.wrong[:2])
     usable = np.isfinite(got) & np.isfinite(due) & (due != 0)
     size = np.abs(due[usable]).max(initial=0)
     got, due = got[usable] / size, due[usable] / size
-    if np.unique(due).size < 2 and scene.trial.actual.size > 1:
+    if np.unique(due).size < 2 and mismatch.check.actual.size > 1:
         return
     factor = complex((due.conj() * got).sum() / (due.conj() * due).sum().real) if due.size else 0
     if not factor or not np.isfinite(factor) or (due.size < 2):
@@ -106,8 +110,8 @@ def scaled(scene: Scene) -> Iterator[Proposal]:
     shown = factor if abs(factor.imag) > 1e-2 * abs(factor - 1) else factor.real
     digits = 4 + max(int(-np.log10(abs(factor - 1) or 1)) - 1, 0)
 
-    def fits(box: Box, block: Judged) -> Array:
-        if scene.trial.exact:
+    def fits(box: Box, block: CheckedBlock) -> Array:
+        if mismatch.check.exact:
             return np.asarray(np.abs(block.actual - block.expected * factor.real) < 1e-6)
         predicted = block.expected * (factor if block.expected.dtype.kind == "c" else factor.real)
         slack = 2 * block.allowed * max(abs(factor), 1)
@@ -116,14 +120,16 @@ def scaled(scene: Scene) -> Iterator[Proposal]:
     yield Proposal("scaled", f"scaled by {shown:.{digits}g}", fits)
 
 
-def by_reference(scene: Scene) -> Iterator[Proposal]:
+def by_reference(mismatch: Mismatch) -> Iterator[Proposal]:
     """The mistakes that the operator's own reference knows of."""
-    if scene.op and scene.case.reference:
-        for other in scene.case.reference.alternatives(scene.op, scene.case.position, scene.worst):
+    if mismatch.op and mismatch.pair.reference:
+        for other in mismatch.pair.reference.alternatives(
+            mismatch.op, mismatch.pair.position, mismatch.worst
+        ):
             values, bound = other.expected.values, other.expected.bound
             named = other.kind in other.text or other.kind == "convention"
             text = other.text if named else f"{other.kind}: {other.text}"
-            if scene.covers(values):
+            if mismatch.covers(values):
                 yield predicting(
-                    scene, other.kind, text, values.read, bound.read if bound else None
+                    mismatch, other.kind, text, values.read, bound.read if bound else None
                 )

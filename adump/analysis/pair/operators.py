@@ -25,7 +25,7 @@ class Pair(NamedTuple):
     how: str = ""
 
 
-class Sketch(NamedTuple):
+class Outline(NamedTuple):
     """The little that pairing needs of an operator."""
 
     index_: int
@@ -38,7 +38,7 @@ class Sketch(NamedTuple):
     output_digests: tuple[str, ...]
 
     @classmethod
-    def of(cls, op: Operator) -> "Sketch":
+    def of(cls, op: Operator) -> "Outline":
         outputs = op.outputs if op.status is Status.OK else ()
         return cls(
             op.index,
@@ -52,7 +52,7 @@ class Sketch(NamedTuple):
         )
 
 
-Key = Callable[[Sketch], Hashable]
+Key = Callable[[Outline], Hashable]
 
 _ALIGNMENTS: dict[str, Key] = {
     "name and order": lambda op: (op.type, op.name, op.inputs, op.outputs),
@@ -62,10 +62,10 @@ _ALIGNMENTS: dict[str, Key] = {
 
 
 def pair(
-    actual: Sequence[Sketch], expected: Sequence[Sketch], explicit: Mapping[str, str]
+    actual: Sequence[Outline], expected: Sequence[Outline], explicit: Mapping[str, str]
 ) -> list[Pair]:
     """Every operator of both runs, in the actual run's order."""
-    steps: dict[int, tuple[list[Sketch], list[Sketch]]] = defaultdict(lambda: ([], []))
+    steps: dict[int, tuple[list[Outline], list[Outline]]] = defaultdict(lambda: ([], []))
     one_step = all(len({op.step for op in side}) == 1 for side in (actual, expected))
     for side, ops in enumerate((actual, expected)):
         for op in ops:
@@ -82,7 +82,7 @@ def pair(
 
 
 def _merged(
-    actual: Sequence[Sketch], expected: Sequence[Sketch], found: Mapping[int, tuple[int, str]]
+    actual: Sequence[Outline], expected: Sequence[Outline], found: Mapping[int, tuple[int, str]]
 ) -> Iterator[Pair]:
     taken = {partner for partner, _ in found.values()}
     lone = [op.index_ for op in reversed(expected) if op.index_ not in taken]
@@ -97,7 +97,7 @@ def _merged(
 class _Step:
     """Pairs one step's operators, by the surest evidence first."""
 
-    def __init__(self, actual: list[Sketch], expected: list[Sketch]) -> None:
+    def __init__(self, actual: list[Outline], expected: list[Outline]) -> None:
         self.sides = actual, expected
         self.found: dict[int, tuple[int, str]] = {}
         self.taken: set[int] = set()
@@ -129,7 +129,7 @@ class _Step:
                 self.taken.add(y)
 
     def _groups(
-        self, side: int, keys: Callable[[Sketch], Iterable[Hashable]]
+        self, side: int, keys: Callable[[Outline], Iterable[Hashable]]
     ) -> dict[Hashable, list[int]]:
         groups = defaultdict(list)
         for at, op in enumerate(self.sides[side]):
@@ -137,7 +137,7 @@ class _Step:
                 groups[key].append(at)
         return groups
 
-    def _unique(self, keys: Callable[[Sketch], Iterable[Hashable]], how: str) -> None:
+    def _unique(self, keys: Callable[[Outline], Iterable[Hashable]], how: str) -> None:
         if len(self.found) == min(map(len, self.sides)):
             return
         ours, theirs = self._groups(0, keys), self._groups(1, keys)
@@ -170,12 +170,14 @@ class _Step:
             yield xs[-1], ys[-1]
 
 
-def _uncounted(actual: list[Sketch], expected: list[Sketch]) -> tuple[list[Sketch], list[Sketch]]:
+def _uncounted(
+    actual: list[Outline], expected: list[Outline]
+) -> tuple[list[Outline], list[Outline]]:
     """Drop the counters from names whose function the two runs do not call equally often."""
     ours, theirs = (Counter(op.type for op in side) for side in (actual, expected))
     uneven = (ours - theirs) + (theirs - ours)
 
-    def renamed(side: list[Sketch]) -> list[Sketch]:
+    def renamed(side: list[Outline]) -> list[Outline]:
         return [
             op._replace(name=_COUNTER.sub("", op.name)) if op.type in uneven else op for op in side
         ]
@@ -183,7 +185,7 @@ def _uncounted(actual: list[Sketch], expected: list[Sketch]) -> tuple[list[Sketc
     return renamed(actual), renamed(expected)
 
 
-def _contents(op: Sketch) -> Iterator[Hashable]:
+def _contents(op: Outline) -> Iterator[Hashable]:
     if any(op.input_digests):
         yield op.type, op.input_digests
     if len(op.input_digests) > 1:  # one weight is enough, where the activations differ by rounding

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from adump.analysis.pair.operators import Pair, pair
-from adump.analysis.schedule.tasks import PER_RANK, Context, Runner, Share, sketches
+from adump.analysis.schedule.tasks import PER_RANK, RankPart, TaskRunner, Worker, outlines
 from adump.analysis.verdict.differences import fingerprint
 from adump.model import values
 from adump.model.operator import Operator
 
-Unit = tuple[Share | None, Share | None, Sequence[Pair]]
+RankPairs = tuple[RankPart | None, RankPart | None, Sequence[Pair]]
 
 MAJORITY, NO_MAJORITY = "the majority of ranks", "another rank, for want of a majority"
 
@@ -37,11 +37,11 @@ def _ballot(rank: int, op: Operator) -> _Ballot:
 
 
 def _vote_task(
-    context: Context, rank: int, share: Share, base: Share
+    worker: Worker, rank: int, part: RankPart, base: RankPart
 ) -> list[tuple[Pair, _Ballot | None]]:
     """Each operator's partner on the base rank, and hashes of what it read and wrote."""
-    ops = context.open(share).ops
-    pairs = pair(sketches(context, share), sketches(context, base), {})
+    ops = worker.open(part).ops
+    pairs = pair(outlines(worker, part), outlines(worker, base), {})
     return [(p, None if p.actual is None else _ballot(rank, ops[p.actual])) for p in pairs]
 
 
@@ -64,14 +64,16 @@ def _partners(ballots: list[_Ballot], exact: bool) -> dict[int, tuple[_Ballot, s
     return found
 
 
-def replica_units(runner: Runner, shares: Sequence[Share], exact: bool) -> list[Unit]:
+def replica_pairs(
+    runner: TaskRunner, rank_parts: Sequence[RankPart], exact: bool
+) -> list[RankPairs]:
     """Two ranks are held against each other. More are each held against the majority."""
-    usual, _ = Counter(len(share.indices) for share in shares).most_common(1)[0]
-    base = next(at for at, share in enumerate(shares) if len(share.indices) == usual)
-    votes = runner.map(_vote_task, [(*item, shares[base]) for item in enumerate(shares)])
-    if len(shares) == 2:
+    usual, _ = Counter(len(part.indices) for part in rank_parts).most_common(1)[0]
+    base = next(at for at, part in enumerate(rank_parts) if len(part.indices) == usual)
+    votes = runner.map(_vote_task, [(*item, rank_parts[base]) for item in enumerate(rank_parts)])
+    if len(rank_parts) == 2:
         pairs = [found._replace(how=NO_MAJORITY) for found, _ in votes[1 - base]]
-        return [(shares[1 - base], shares[base], pairs)]
+        return [(rank_parts[1 - base], rank_parts[base], pairs)]
     places: dict[int, list[_Ballot]] = defaultdict(list)
     for cast in votes:
         for found, ballot in cast:
@@ -88,4 +90,4 @@ def replica_units(runner: Runner, shares: Sequence[Share], exact: bool) -> list[
                 units[rank, other.rank].append(Pair(found.actual, other.op, how))
             else:
                 units[rank, base].append(Pair(found.actual, None, PER_RANK))
-    return [(shares[rank], shares[other], pairs) for (rank, other), pairs in units.items()]
+    return [(rank_parts[rank], rank_parts[other], pairs) for (rank, other), pairs in units.items()]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from adump.analysis.compare.tensor_pairs import Case
+from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.diagnosis import diagnose
-from adump.analysis.pair.operators import Pair, Sketch, pair
+from adump.analysis.pair.operators import Outline, Pair, pair
 from adump.analysis.results import Against, OpResult, TensorResult, Verdict
 from adump.analysis.verdict.differences import Evidence
 from adump.analysis.verdict.gather import Judge
@@ -28,7 +28,7 @@ _MOST_OPEN = 8
 
 
 @dataclass(frozen=True)
-class Share:
+class RankPart:
     """One rank's operators: where they are, and what to add to an index there."""
 
     path: Path
@@ -41,12 +41,12 @@ class Share:
         return index - self.offset in self.indices
 
 
-def shares(dump: Dump) -> list[Share]:
+def rank_parts(dump: Dump) -> list[RankPart]:
     if (parts := dump.parts()) != [dump]:
         found, offset = [], 0
         for part in parts:
             rank, count = part.metadata["rank"], len(part.ops)
-            found.append(Share(part.path.absolute(), part.options, rank, range(count), offset))
+            found.append(RankPart(part.path.absolute(), part.options, rank, range(count), offset))
             offset += count
         return found
     ranks: dict[int | None, Sequence[int]] = {None: range(len(dump.ops))}
@@ -55,38 +55,38 @@ def shares(dump: Dump) -> list[Share]:
         for op in dump.ops:
             grouped.setdefault(op.rank, []).append(op.index)
         ranks = {**grouped}
-    return [Share(dump.path.absolute(), dump.options, *item) for item in ranks.items()]
+    return [RankPart(dump.path.absolute(), dump.options, *item) for item in ranks.items()]
 
 
 @dataclass(frozen=True)
 class Job:
     judge: Judge
-    actual: Sequence[Share]
-    expected: Sequence[Share]
+    actual: Sequence[RankPart]
+    expected: Sequence[RankPart]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @contextlib.contextmanager
     def reopened(
         self, result: OpResult, cases: bool
-    ) -> Iterator[tuple[Dump, Operator, list[Case]]]:
+    ) -> Iterator[tuple[Dump, Operator, list[TensorPair]]]:
         """An operator's dump, the operator, and if asked the cases that it was judged on."""
-        ours, theirs = self.shares_of(result)
-        context = Context(self.judge, self.key)
+        ours, theirs = self.parts_of(result)
+        worker = Worker(self.judge, self.key)
         try:
             judged = result if cases else replace(result, against=None)
-            yield context.open(ours), *context.cases(ours, theirs, judged)
+            yield worker.open(ours), *worker.cases(ours, theirs, judged)
         finally:
-            context.close()
+            worker.close()
 
-    def shares_of(self, result: OpResult) -> tuple[Share, Share | None]:
+    def parts_of(self, result: OpResult) -> tuple[RankPart, RankPart | None]:
         assert result.index is not None
-        ours = next(share for share in self.actual if share.holds(result.index))
+        ours = next(part for part in self.actual if part.holds(result.index))
         at = result.expected_index
-        theirs = (share for share in self.expected if at is not None and share.holds(at))
+        theirs = (part for part in self.expected if at is not None and part.holds(at))
         return ours, next(theirs, None)
 
 
-class Context:
+class Worker:
     """What every task of one job needs. Each process opens a file once, and keeps it a while."""
 
     def __init__(self, judge: Judge, key: str, dumps: Sequence[Dump] = ()) -> None:
@@ -97,14 +97,14 @@ class Context:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared_context, (self.judge, self._key)
+        return _shared_worker, (self.judge, self._key)
 
-    def open(self, share: Share) -> Dump:
+    def open(self, part: RankPart) -> Dump:
         with self._lock:
-            dump = self._lent.get(share.path) or self._opened.pop(share.path, None)
-            dump = dump or open_dump(share.path, **share.options)
-            if share.path not in self._lent:
-                self._opened[share.path] = dump
+            dump = self._lent.get(part.path) or self._opened.pop(part.path, None)
+            dump = dump or open_dump(part.path, **part.options)
+            if part.path not in self._lent:
+                self._opened[part.path] = dump
                 if len(self._opened) > _MOST_OPEN:  # its file closes once no task is using it
                     del self._opened[next(iter(self._opened))]
             return dump
@@ -114,8 +114,8 @@ class Context:
             dump.close()
 
     def cases(
-        self, ours: Share, theirs: Share | None, result: OpResult
-    ) -> tuple[Operator, list[Case]]:
+        self, ours: RankPart, theirs: RankPart | None, result: OpResult
+    ) -> tuple[Operator, list[TensorPair]]:
         assert result.index is not None
         op, partner = self.open(ours).ops[result.index - ours.offset], None
         if theirs and result.expected_index is not None:
@@ -123,30 +123,30 @@ class Context:
         return op, self.judge.cases(op, partner, result.against) if result.against else []
 
 
-_latest: list[Context] = []
+_latest: list[Worker] = []
 
 
-def _shared_context(judge: Judge, key: str) -> Context:
+def _shared_worker(judge: Judge, key: str) -> Worker:
     if not _latest or _latest[0]._key != key:
-        _latest[:] = [Context(judge, key)]
+        _latest[:] = [Worker(judge, key)]
     return _latest[0]
 
 
-def sketches(context: Context, share: Share) -> list[Sketch]:
-    ops = context.open(share).ops
-    found = (Sketch.of(ops[index]) for index in share.indices)
-    return [op for op in found if not context.judge.rules.ignores(op.name)]
+def outlines(worker: Worker, part: RankPart) -> list[Outline]:
+    ops = worker.open(part).ops
+    found = (Outline.of(ops[index]) for index in part.indices)
+    return [op for op in found if not worker.judge.rules.ignores(op.name)]
 
 
-def pair_task(context: Context, ours: Share | None, theirs: Share | None) -> list[Pair]:
-    sides = [sketches(context, share) if share else [] for share in (ours, theirs)]
-    return pair(sides[0], sides[1], context.judge.rules.pairs)
+def pair_task(worker: Worker, ours: RankPart | None, theirs: RankPart | None) -> list[Pair]:
+    sides = [outlines(worker, part) if part else [] for part in (ours, theirs)]
+    return pair(sides[0], sides[1], worker.judge.rules.pairs)
 
 
 def judge_task(
-    context: Context, ours: Share | None, theirs: Share | None, pairs: Sequence[Pair]
+    worker: Worker, ours: RankPart | None, theirs: RankPart | None, pairs: Sequence[Pair]
 ) -> list[Evidence]:
-    actual, expected = (context.open(share) if share else None for share in (ours, theirs))
+    actual, expected = (worker.open(part) if part else None for part in (ours, theirs))
     found = []
     for index, other, how in pairs:
         partner = expected.ops[other] if expected and other is not None else None
@@ -154,7 +154,7 @@ def judge_task(
             assert partner is not None
             result = OpResult.of(partner, Verdict.UNMATCHED, "only in the expected dump")
             evidence = Evidence(replace(result, index=None, parent=None, exception=None))
-        elif context.judge.rules.ignores((op := actual.ops[index]).name):
+        elif worker.judge.rules.ignores((op := actual.ops[index]).name):
             continue
         else:
             excuse = None
@@ -162,7 +162,7 @@ def judge_task(
                 excuse = OpResult.of(op, Verdict.UNCHECKED, "no other rank had the same data")
             elif partner is None and how != BY_REFERENCE:
                 excuse = OpResult.of(op, Verdict.UNMATCHED, "only in the actual dump")
-            evidence = context.judge.judge(op, partner, actual.stopped, excuse)
+            evidence = worker.judge.judge(op, partner, actual.stopped, excuse)
         result = evidence.result
         if ours and result.index is not None:
             result.index += ours.offset
@@ -177,9 +177,9 @@ def judge_task(
 
 
 def diagnose_task(
-    context: Context, ours: Share, theirs: Share | None, result: OpResult
+    worker: Worker, ours: RankPart, theirs: RankPart | None, result: OpResult
 ) -> tuple[TensorResult, ...]:
-    op, cases = context.cases(ours, theirs, result)
+    op, cases = worker.cases(ours, theirs, result)
     found = []
     for case, tensor in zip(cases, result.results, strict=True):
         worst = tensor.comparison.worst
@@ -196,10 +196,10 @@ def _in_worker(task: Callable[..., R], *arguments: Any) -> R:
 
 
 @dataclass(frozen=True)
-class Runner:
+class TaskRunner:
     """Runs tasks here, or on an executor."""
 
-    context: Context
+    worker: Worker
     executor: Executor | None
 
     def map(
@@ -212,10 +212,10 @@ class Runner:
         if self.executor is None:
             found = []
             for position, call in enumerate(calls):
-                found.append(task(self.context, *call))
+                found.append(task(self.worker, *call))
                 done(position)
             return found
-        futures = [self.executor.submit(_in_worker, task, self.context, *call) for call in calls]
+        futures = [self.executor.submit(_in_worker, task, self.worker, *call) for call in calls]
         positions = {future: position for position, future in enumerate(futures)}
         try:
             for future in as_completed(futures):

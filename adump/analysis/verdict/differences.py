@@ -109,7 +109,7 @@ def differing_inputs(
         pairs = list(zip(op.inputs, partner.inputs, strict=False))
     found, precision = [], operator_precision(op)
     for a, e in pairs:
-        case = cases.Case(a.label, a, e, override, precision)
+        case = cases.TensorPair(a.label, a, e, override, precision)
         known = recent.get(case.key())
         found.append((a, case.result().comparison if known is None else known))
     return [

@@ -8,7 +8,7 @@ from adump.analysis.compare import tensor_pairs as cases
 from adump.analysis.compare.comparison import Basis, Comparison
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override
 from adump.analysis.results import Against, OpResult, TensorResult, Verdict
-from adump.analysis.rules_file import Rules
+from adump.analysis.rules_file import RulesFile
 from adump.analysis.verdict.differences import (
     Difference,
     Evidence,
@@ -32,23 +32,25 @@ _MOST_RECENT = 1000
 @dataclass(frozen=True)
 class Judge:
     references: References
-    rules: Rules
+    rules: RulesFile
     override: Override = NO_OVERRIDE
     metrics: bool = False
     # One operator's outputs are the next one's inputs, and need not be compared twice.
     _recent: dict[Hashable, Comparison] = field(default_factory=dict, compare=False, repr=False)
 
-    def cases(self, op: Operator, partner: Operator | None, against: Against) -> list[cases.Case]:
+    def cases(
+        self, op: Operator, partner: Operator | None, against: Against
+    ) -> list[cases.TensorPair]:
         override = self.rules.override(op.name, self.override)
         if against is Against.POISON:
-            return cases.poison_cases(op)
+            return cases.beside_poison(op)
         if against is Against.DUMP:
             assert partner is not None
-            return cases.pair_cases(op, partner, override)
+            return cases.beside_partner(op, partner, override)
         reference = self.references.find(op)
         if reference is None:
             raise Unchecked("no reference")
-        return cases.reference_cases(op, reference, NO_OVERRIDE if partner else override)
+        return cases.beside_reference(op, reference, NO_OVERRIDE if partner else override)
 
     def judge(
         self, op: Operator, partner: Operator | None, stopped: bool, excuse: OpResult | None = None
@@ -136,7 +138,7 @@ class Judge:
         result = evidence.result
         if result.verdict is Verdict.FAULT or not any(t.poisoned for t in op.outputs):
             return
-        if found := [case.result() for case in cases.poison_cases(op)]:
+        if found := [case.result() for case in cases.beside_poison(op)]:
             result.verdict, result.against, result.reason = Verdict.FAULT, Against.POISON, ""
             result.results = tuple(map(_as_unwritten, found))
 

@@ -40,8 +40,8 @@ class OnnxRun:
         from adump.builders.onnx import model as onnx_graph
         from adump.builders.onnx import session as onnx_session
 
-        self._graph = onnx_graph.Graph(model)
-        self._runner = onnx_session.Runner(self._graph, provider, seed)
+        self._graph = onnx_graph.OnnxModel(model)
+        self._runner = onnx_session.NodeRunner(self._graph, provider, seed)
         self._inputs = onnx_inputs.model_inputs(self._graph, inputs, seed, dims)
         self._facts = {
             "model": str(model),

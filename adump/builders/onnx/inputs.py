@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from adump.builders.onnx.model import Graph
+from adump.builders.onnx.model import OnnxModel
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, suggestion, warn
@@ -19,7 +19,7 @@ _MAX_SEEDED_ELEMENTS = 1 << 30
 
 
 def model_inputs(
-    graph: Graph, path: Path | None, seed: int, dims: Mapping[str, int]
+    graph: OnnxModel, path: Path | None, seed: int, dims: Mapping[str, int]
 ) -> dict[str, Array]:
     declared = {value.name: value for value in graph.model.graph.input}
     required = [name for name in declared if name not in graph.constants]

@@ -16,7 +16,7 @@ from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 
 
-class Graph:
+class OnnxModel:
     """The model's own functions are inlined, so that each node is one kernel."""
 
     def __init__(self, path: Path) -> None:

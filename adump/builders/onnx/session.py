@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from adump.builders.onnx.model import Graph
+from adump.builders.onnx.model import OnnxModel
 from adump.model.errors import AdumpError, suggestion
 
 _CPU = "CPUExecutionProvider"
@@ -19,8 +19,8 @@ _FATAL_ONLY = 4
 _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]\w+|u?int[24])\)")
 
 
-class Runner:
-    def __init__(self, graph: Graph, provider: str | None, seed: int) -> None:
+class NodeRunner:
+    def __init__(self, graph: OnnxModel, provider: str | None, seed: int) -> None:
         """Loads the whole model once, so that onnxruntime refuses a bad one now."""
         self._graph = graph
         self.provider = _provider(provider or _CPU)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from adump.kernels.bounds import tolerances as bounds
+from adump.kernels.bounds import tolerances
 from adump.kernels.expected import Expected, operator_precision
 from adump.model import dtypes
 from adump.model.blocks import Box
@@ -54,8 +54,8 @@ def expected_from(
     terms = terms or max(
         (max(t.size // max(exact.size, 1), *t.shape, 1) for t in op.inputs if t.size), default=1
     )
-    rtol, share = bounds.default_tolerance(precision, terms)
-    typical = bounds.typical_magnitude(values)
+    rtol, share = tolerances.default_tolerance(precision, terms)
+    typical = tolerances.typical_magnitude(values)
     floor += share * typical + dtypes.precision(result.dtype_name).tiny
     # float64 makes the same errors, only smaller; and there the reference errs as much again.
     scale = min(2 * precision.unit / dtypes.precision("float32").unit, 1)
@@ -67,7 +67,7 @@ def expected_from(
             return np.asarray(np.where(np.isfinite(error), error, 0), np.float64)
 
     # The median, since a function with steps is far off at a few elements by bad luck.
-    errors = bounds.sample(Tensor("float64", exact.shape, rounding))
+    errors = tolerances.sample(Tensor("float64", exact.shape, rounding))
     usual = 10 * float(np.median(errors)) if errors.size else 0.0
 
     def bound(box: Box) -> Array:

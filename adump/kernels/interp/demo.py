@@ -7,7 +7,7 @@ import numpy as np
 
 from adump.builders.capturing import capture
 from adump.builders.info_builder import OperatorInfoBuilder
-from adump.kernels.interp import shapes as rules
+from adump.kernels.interp import shapes
 from adump.kernels.interp.coefficients import SYMBOL_SECONDS, wiener_coefficients
 from adump.model.dtypes import Array
 from adump.model.records import TensorType
@@ -62,13 +62,13 @@ def capture_slots(path: Path, kernel: Kernel) -> None:
         for slot, (batch, positions) in enumerate(_SLOTS):
             x = fading_channel(rng, batch, positions)
             coefficient = wiener_coefficients(positions, _DOPPLER_HZ, _NOISE_VARIANCE, batch)
-            out = np.zeros(rules.output_shape(x.shape, coefficient.shape), np.complex64)
+            out = np.zeros(shapes.output_shape(x.shape, coefficient.shape), np.complex64)
             builder = (
-                OperatorInfoBuilder(rules.OP_TYPE, f"slot{slot}/interp")
+                OperatorInfoBuilder(shapes.OP_TYPE, f"slot{slot}/interp")
                 .task(device_id=0, task_id=slot, stream_id=1)
-                .tensor(x, TensorType.INPUT, name="x", axes=rules.X_AXES)
+                .tensor(x, TensorType.INPUT, name="x", axes=shapes.X_AXES)
                 .tensor(coefficient, TensorType.INPUT, args_offset=1, name="coefficient")
-                .tensor(out, TensorType.OUTPUT, args_offset=2, name="out", axes=rules.OUTPUT_AXES)
+                .tensor(out, TensorType.OUTPUT, args_offset=2, name="out", axes=shapes.OUTPUT_AXES)
                 .additional_info("block_dim", str(_CORES))
             )
             with recorder.op(builder.build()):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adump.builders import active
-from adump.kernels.interp import shapes as rules
+from adump.kernels.interp import shapes
 from adump.model import adapters, codes, threads
 from adump.model.blocks import Shape
 from adump.model.dtypes import Array
@@ -23,7 +23,7 @@ def interp_workspace_size(x: Any = None, coefficient: Any = None) -> int:
     """The bytes of workspace that a call needs. It is the same for all shapes."""
     if x is not None and coefficient is not None:
         _check(x, coefficient, None, None)
-    return rules.WORKSPACE_BYTES
+    return shapes.WORKSPACE_BYTES
 
 
 def interp_with_coeff(
@@ -37,13 +37,13 @@ def interp_with_coeff(
     if one is given.
     """
     recorder, name = active.current(), name or "interp_with_coeff"
-    covered = active.COVERED.get() == rules.OP_TYPE
-    if recorder is None or covered or not recorder.wants(rules.OP_TYPE, name):
+    covered = active.COVERED.get() == shapes.OP_TYPE
+    if recorder is None or covered or not recorder.wants(shapes.OP_TYPE, name):
         return _launch(x, coefficient, out, workspace)
     with recorder.op(_info(name, x, coefficient, out, workspace)) as launch:
         result = _launch(x, coefficient, out, workspace)
         if out is None:
-            launch.add(_tensor(result, TensorType.OUTPUT, "out", 2, rules.OUTPUT_AXES))
+            launch.add(_tensor(result, TensorType.OUTPUT, "out", 2, shapes.OUTPUT_AXES))
     return result
 
 
@@ -55,15 +55,15 @@ def _tensor(
 
 def _info(name: str, x: Any, coefficient: Any, out: Any, workspace: Any) -> OperatorInfo:
     given = (
-        _tensor(x, TensorType.INPUT, "x", 0, rules.X_AXES),
-        _tensor(coefficient, TensorType.INPUT, "coefficient", 1, rules.COEFFICIENT_AXES),
-        _tensor(out, TensorType.OUTPUT, "out", 2, rules.OUTPUT_AXES),
+        _tensor(x, TensorType.INPUT, "x", 0, shapes.X_AXES),
+        _tensor(coefficient, TensorType.INPUT, "coefficient", 1, shapes.COEFFICIENT_AXES),
+        _tensor(out, TensorType.OUTPUT, "out", 2, shapes.OUTPUT_AXES),
         _tensor(workspace, TensorType.WORKSPACE, "workspace", 3, ()),
     )
     sizes = dict(zip(("batch", "rsNum", "totalSubcarrier"), getattr(x, "shape", ()), strict=False))
     sizes.update(zip(["interpLength"], getattr(coefficient, "shape", ())[1:], strict=False))
     tensors = tuple(info for info in given if adapters.is_tensor(info.tensor))
-    return OperatorInfo(rules.OP_TYPE, name, True, None, tensors, (), {}, sizes)
+    return OperatorInfo(shapes.OP_TYPE, name, True, None, tensors, (), {}, sizes)
 
 
 def _describe(name: str, value: Any) -> tuple[str, Shape]:
@@ -75,8 +75,8 @@ def _describe(name: str, value: Any) -> tuple[str, Shape]:
 def _check(x: Any, coefficient: Any, out: Any, workspace: Any) -> Shape:
     dtype, x_shape = _describe("x", x)
     coefficient_dtype, coefficient_shape = _describe("coefficient", coefficient)
-    shape = rules.output_shape(x_shape, coefficient_shape)
-    if dtype not in rules.DTYPES or coefficient_dtype != dtype:
+    shape = shapes.output_shape(x_shape, coefficient_shape)
+    if dtype not in shapes.DTYPES or coefficient_dtype != dtype:
         raise AdumpError(
             f"x is {dtype} and coefficient is {coefficient_dtype}, but both must be complex64 or "
             "both complex32",
@@ -91,8 +91,8 @@ def _check(x: Any, coefficient: Any, out: Any, workspace: Any) -> Shape:
             )
     if workspace is not None:
         size = workspace.nbytes if adapters.is_tensor(workspace) else memoryview(workspace).nbytes
-        if size < rules.WORKSPACE_BYTES:
-            raise invalid("the workspace's size", size, f"at least {rules.WORKSPACE_BYTES} bytes")
+        if size < shapes.WORKSPACE_BYTES:
+            raise invalid("the workspace's size", size, f"at least {shapes.WORKSPACE_BYTES} bytes")
     return shape
 
 

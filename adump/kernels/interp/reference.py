@@ -18,7 +18,7 @@ from adump.kernels.expected import (
     Violation,
     operator_precision,
 )
-from adump.kernels.interp import shapes as rules
+from adump.kernels.interp import shapes
 from adump.model import dtypes
 from adump.model.blocks import Box, box_shape
 from adump.model.dtypes import Array, Precision
@@ -48,7 +48,7 @@ class _Product:
     """The reference's values and bound, computed for whichever box is read."""
 
     def __init__(self, x: Tensor, coefficient: Tensor) -> None:
-        self.shape = rules.product_shape(x.shape, coefficient.shape)
+        self.shape = shapes.product_shape(x.shape, coefficient.shape)
         self.x, self.coefficient = x, coefficient
 
     def factors(self, box: Box) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ class _Product:
                     total += np.multiply(coefficient[:, :, r, None], x[:, None, r, :], out=term)
             return total
 
-        return Tensor("complex128", self.shape, read, axes=rules.OUTPUT_AXES)
+        return Tensor("complex128", self.shape, read, axes=shapes.OUTPUT_AXES)
 
     def bound(self, computed: Precision, stored: Precision) -> Tensor:
         terms = self.x.shape[1]
@@ -163,4 +163,4 @@ class InterpReference:
 
 
 def reference_for(op: Operator) -> Reference | None:
-    return InterpReference() if op.type in rules.OP_TYPES else None
+    return InterpReference() if op.type in shapes.OP_TYPES else None

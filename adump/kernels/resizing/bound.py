@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from adump.kernels.expected import Expected
-from adump.kernels.resizing import taps as resize_taps
+from adump.kernels.resizing import taps
 from adump.kernels.resizing.filter import (
     Locate,
     Read,
@@ -19,7 +19,7 @@ from adump.kernels.resizing.filter import (
     weighted_sum,
     widened,
 )
-from adump.kernels.resizing.plan import CROP, Axis, Plan
+from adump.kernels.resizing.plan import CROP, Axis, ResizePlan
 from adump.kernels.resizing.taps import COORDINATE_ROUNDINGS, SINGLE
 from adump.model import dtypes
 from adump.model.blocks import Box, box_shape
@@ -44,7 +44,7 @@ class Resizing:
 
     x: Tensor
     actual: Tensor
-    plan: Plan
+    plan: ResizePlan
     unit: float  # the roundoff of the data
     shortcuts: Mapping[int, Axis] = field(default_factory=dict)  # another reading of an axis
 
@@ -114,28 +114,28 @@ class Resizing:
         convention, axis = self.plan.convention, self.plan.axes[at]
         readings: list[Locate | None] = [None]
         if at in self.shortcuts:
-            readings.append(partial(resize_taps.coordinates, convention, self.shortcuts[at]))
+            readings.append(partial(taps.coordinates, convention, self.shortcuts[at]))
         if convention.mode != "nearest" and convention.coordinate_transformation_mode != CROP:
             return readings
 
         def leaning(extreme: np.ufunc, rows: slice) -> Array:
-            where = resize_taps.coordinates(convention, axis, rows)
+            where = taps.coordinates(convention, axis, rows)
             if where.size:
-                for rounded in resize_taps.rounded_coordinates(convention, axis, rows):
+                for rounded in taps.rounded_coordinates(convention, axis, rows):
                     where = extreme(where, rounded)
             return where
 
         def decisions(where: Array) -> Array:
-            index = resize_taps.nearest(convention, axis, where) * (convention.mode == "nearest")
-            return np.where(resize_taps.outside(convention, axis, where), -1, index)
+            index = taps.nearest(convention, axis, where) * (convention.mode == "nearest")
+            return np.where(taps.outside(convention, axis, where), -1, index)
 
-        exact = decisions(resize_taps.coordinates(convention, axis, rows))
+        exact = decisions(taps.coordinates(convention, axis, rows))
         for extreme in (np.fmin, np.fmax):
             if (decisions(leaning(extreme, rows)) != exact).any():
                 readings.append(partial(leaning, extreme))
 
         def on_the_edge(rows: slice) -> Array:
-            where = resize_taps.coordinates(convention, axis, rows)
+            where = taps.coordinates(convention, axis, rows)
             edge = np.clip(where, 0, axis.source - 1)
             return np.where(
                 (leaning(np.fmin, rows) <= edge) & (edge <= leaning(np.fmax, rows)), edge, where
@@ -183,18 +183,18 @@ class Resizing:
         relative, drift, gain = self.unit, np.zeros(()), np.array(_GAIN[mode] ** (len(moving) - 1))
         for at in moving:
             axis = plan.axes[at]
-            count = resize_taps.tap_count(plan.convention, axis)
+            count = taps.tap_count(plan.convention, axis)
             # Narrow types round each weight and each pass, and sum in float32.
             units = _WEIGHT_UNITS[mode] + min(count, 8 * math.sqrt(count))
             relative += 2 * self.unit + units * SINGLE
             column = (-1, *[1] * (len(shape) - at - 1))
-            where = resize_taps.coordinates(plan.convention, axis, box[at])
-            gain = gain * resize_taps.amplification(plan.convention, axis, where).reshape(column)
+            where = taps.coordinates(plan.convention, axis, box[at])
+            gain = gain * taps.amplification(plan.convention, axis, where).reshape(column)
             where = np.abs(where) + 1
             if plan.convention.coordinate_transformation_mode in (CROP, "half_pixel_symmetric"):
                 where += axis.source * max(1, *map(abs, axis.roi))  # the offset has its own error
             error = np.minimum(COORDINATE_ROUNDINGS * SINGLE * where, 0.5)
-            error *= _SLOPE[mode] / math.sqrt(resize_taps.filter_width(plan.convention, axis))
+            error *= _SLOPE[mode] / math.sqrt(taps.filter_width(plan.convention, axis))
             drift = drift + error.reshape(column)
         bound = gain * (relative * np.maximum(high, -low) + drift * (high - low))
         # Integer kernels may truncate, and may round between the passes.
@@ -222,8 +222,8 @@ class Resizing:
     def _beyond(self, box: Box) -> Array:
         found = np.zeros(box_shape(box), bool)
         for at, axis in enumerate(self.plan.axes):
-            where = resize_taps.coordinates(self.plan.convention, axis, box[at])
-            beyond = resize_taps.outside(self.plan.convention, axis, where)
+            where = taps.coordinates(self.plan.convention, axis, box[at])
+            beyond = taps.outside(self.plan.convention, axis, where)
             found |= beyond.reshape(-1, *[1] * (len(box) - at - 1))
         return found
 

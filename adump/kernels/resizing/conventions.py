@@ -15,7 +15,7 @@ from adump.kernels.resizing.plan import (
     ROUNDINGS,
     Axis,
     Convention,
-    Plan,
+    ResizePlan,
 )
 from adump.model.blocks import Box, box_shape
 
@@ -45,7 +45,7 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
         ),
     )
 
-    def fitting() -> Iterator[Plan]:
+    def fitting() -> Iterator[ResizePlan]:
         changed = (plan for plan in plans if _differences(plan, said))
         return (plan for plan in changed if replace(resizing, plan=plan).fits(probe))
 
@@ -59,7 +59,7 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
         yield Alternative("convention", text, replace(resizing, plan=plan).expected())
 
 
-def _library_that_fits(fitting: Iterator[Plan], said: Plan) -> str:
+def _library_that_fits(fitting: Iterator[ResizePlan], said: ResizePlan) -> str:
     for plan in fitting:
         if (
             plan.convention in _LIBRARIES
@@ -70,7 +70,7 @@ def _library_that_fits(fitting: Iterator[Plan], said: Plan) -> str:
     return ""
 
 
-def _plans(said: Plan) -> Iterator[Plan]:
+def _plans(said: ResizePlan) -> Iterator[ResizePlan]:
     stated = said.convention
     crops = stated.coordinate_transformation_mode == CROP
     by_lengths = tuple(replace(Axis.between(a.source, a.target), roi=a.roi) for a in said.axes)
@@ -79,17 +79,17 @@ def _plans(said: Plan) -> Iterator[Plan]:
         for coordinates, mode in itertools.product([CROP] if crops else COORDINATES[:-1], MODES):
             base = Convention(mode, coordinates, extrapolation_value=stated.extrapolation_value)
             if mode == "nearest":
-                yield from (Plan(replace(base, nearest_mode=way), axes) for way in ROUNDINGS)
+                yield from (ResizePlan(replace(base, nearest_mode=way), axes) for way in ROUNDINGS)
                 continue
             slopes = dict.fromkeys(
                 (-0.75, -0.5, stated.cubic_coeff_a) if mode == "cubic" else [-0.75]
             )
             for antialias, exclude, a in itertools.product(filters, (False, True), slopes):
                 convention = replace(base, antialias=antialias, exclude_outside=exclude)
-                yield Plan(replace(convention, cubic_coeff_a=a), axes)
+                yield ResizePlan(replace(convention, cubic_coeff_a=a), axes)
 
 
-def _copying(said: Plan) -> tuple[Axis, ...]:
+def _copying(said: ResizePlan) -> tuple[Axis, ...]:
     return tuple(
         Axis.between(axis.source, axis.source)
         if axis.source == axis.target and axis.moves
@@ -98,7 +98,7 @@ def _copying(said: Plan) -> tuple[Axis, ...]:
     )
 
 
-def _differences(plan: Plan, said: Plan) -> list[tuple[str, str]]:
+def _differences(plan: ResizePlan, said: ResizePlan) -> list[tuple[str, str]]:
     """Each setting that matters to `plan` and differs, in words: its own, and the operator's."""
     found, stated = plan.convention, said.convention
     pairs = [
@@ -124,7 +124,7 @@ def _listed(words: tuple[str, ...]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
-def _around(at: tuple[int, ...], plan: Plan) -> Box:
+def _around(at: tuple[int, ...], plan: ResizePlan) -> Box:
     """A small box that holds `at`, and is long in the axes that are resized."""
     footprint = math.prod(max(axis.source // axis.target, 1) for axis in plan.axes)
     sides, room = [1] * len(at), min(max(_PROBE_INPUTS // footprint, 4), _PROBE_ELEMENTS)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from adump.kernels.resizing import taps as resize_taps
-from adump.kernels.resizing.plan import ATTRIBUTES, Axis, Plan, make_plan
+from adump.kernels.resizing import taps
+from adump.kernels.resizing.plan import ATTRIBUTES, Axis, ResizePlan, make_plan
 from adump.model import dtypes
 from adump.model.blocks import Box, box_shape, boxes
 from adump.model.dtypes import Array
@@ -43,7 +43,7 @@ def resize(x: Any, sizes: Sequence[int] | None = None, **attributes: Any) -> Arr
     return result
 
 
-def resized(x: Tensor, plan: Plan, locate: Mapping[int, Locate] | None = None) -> Read:
+def resized(x: Tensor, plan: ResizePlan, locate: Mapping[int, Locate] | None = None) -> Read:
     """The result by box. Nearest mode keeps integers as they are."""
     if plan.convention.mode == "nearest":
         read, combine = lambda box: dtypes.widen(x.read(box)), _only
@@ -63,7 +63,7 @@ def widened(x: Tensor) -> Read:
     return read
 
 
-def passes(plan: Plan) -> list[int]:
+def passes(plan: ResizePlan) -> list[int]:
     """The axes that change. Those that shrink go first, so that nothing in between is large."""
     moving = [at for at, axis in enumerate(plan.axes) if axis.moves]
     return sorted(moving, key=lambda at: plan.axes[at].target / max(plan.axes[at].source, 1))
@@ -82,7 +82,7 @@ def _only(inputs: Array, weights: Array) -> Array:
 
 def along(
     source: Read,
-    plan: Plan,
+    plan: ResizePlan,
     at: int,
     combine: Combine,
     *,
@@ -92,8 +92,8 @@ def along(
 ) -> Read:
     """`source` with axis `at` resized. `margin` adds that many taps on each side, unweighted."""
     convention, axis = plan.convention, plan.axes[at]
-    locate = locate or partial(resize_taps.coordinates, convention, axis)
-    count = resize_taps.tap_count(convention, axis) + 2 * margin
+    locate = locate or partial(taps.coordinates, convention, axis)
+    count = taps.tap_count(convention, axis) + 2 * margin
     ends = np.clip(locate(slice(0, min(axis.target, 2))), -axis.source, 2 * axis.source)
     step = max(axis.step, float(np.ptp(ends)) if ends.size else 0)
 
@@ -108,12 +108,12 @@ def along(
             return np.concatenate([read(half) for half in _halves(box, longest)], longest)
         with np.errstate(all="ignore"):
             where = locate(box[at])
-            index, weights = resize_taps.taps(convention, axis, where)
+            index, weights = taps.taps(convention, axis, where)
             index = _with_margin(index, axis, margin)
             first, last = int(index.min()), int(index.max())
             block = source((*box[:at], slice(first, last + 1), *box[at + 1 :]))
             result = combine(block.reshape(before, -1, after).take(index - first, 1), weights)
-            if fill is not None and (beyond := resize_taps.outside(convention, axis, where)).any():
+            if fill is not None and (beyond := taps.outside(convention, axis, where)).any():
                 result = np.where(beyond[:, None], fill, result)
         return result.reshape(shape)
 

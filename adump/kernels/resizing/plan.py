@@ -66,7 +66,7 @@ class Axis:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ResizePlan:
     convention: Convention
     axes: tuple[Axis, ...]
 
@@ -89,7 +89,7 @@ ATTRIBUTES = (
 )
 
 
-def make_plan(shape: Shape, given: Mapping[str, Any], recorded: Shape | None = None) -> Plan:
+def make_plan(shape: Shape, given: Mapping[str, Any], recorded: Shape | None = None) -> ResizePlan:
     """The plan for an input of `shape`, from ONNX's attributes and inputs by name.
 
     `recorded` is the shape that a kernel made. It stands in for missing sizes, and decides where
@@ -142,7 +142,7 @@ def make_plan(shape: Shape, given: Mapping[str, Any], recorded: Shape | None = N
         allowed = [math.floor(value) for value in lengths]
         target = recorded[at] if recorded and recorded[at] in allowed else allowed[0]
         axes[at] = Axis(length, target, scale, roi)
-    return Plan(convention, tuple(axes))
+    return ResizePlan(convention, tuple(axes))
 
 
 def _repeats(axes: Sequence[int], rank: int) -> bool:

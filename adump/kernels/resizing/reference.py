@@ -11,7 +11,7 @@ from adump.kernels.expected import Alternative, Expected, Reference, Unchecked, 
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.resizing.bound import Resizing
 from adump.kernels.resizing.conventions import search
-from adump.kernels.resizing.plan import ATTRIBUTES, Axis, Plan, make_plan
+from adump.kernels.resizing.plan import ATTRIBUTES, Axis, ResizePlan, make_plan
 from adump.kernels.resizing.taps import SINGLE
 from adump.model import dtypes
 from adump.model.errors import AdumpError, DamageError
@@ -96,7 +96,7 @@ def _own_arguments(op: Operator) -> dict[str, Any]:
     return given
 
 
-def _aten_plan(op: Operator, named: re.Match[str]) -> Plan:
+def _aten_plan(op: Operator, named: re.Match[str]) -> ResizePlan:
     x, arguments, rank = op.inputs[0], op.arguments, int(named["rank"])
     if len(x.shape) != rank + 2 or not isinstance(
         arguments.get("self", arguments.get("input")), TensorRef
@@ -130,10 +130,10 @@ def _aten_plan(op: Operator, named: re.Match[str]) -> Plan:
             if antialias and axes[at].moves:
                 spacing = (axis.target - 1, axis.source - 1) if axis.target > 1 else (1, 0)
                 axes[at] = replace(axis, scale=spacing)
-    return Plan(plan.convention, tuple(axes))
+    return ResizePlan(plan.convention, tuple(axes))
 
 
-def _aten_shortcuts(plan: Plan) -> dict[int, Axis]:
+def _aten_shortcuts(plan: ResizePlan) -> dict[int, Axis]:
     """Some of ATen's kernels ignore the scale where a length stays, or in nearest mode doubles."""
     factors = (1, 2) if plan.convention.mode == "nearest" else (1,)
     return {

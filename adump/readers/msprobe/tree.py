@@ -31,7 +31,7 @@ _FRAMEWORK = re.compile(r"-packages/(torch|torch_npu|mindspore)/|/msprobe/")
 
 
 @dataclass(frozen=True, slots=True)
-class _Call:
+class _Entry:
     name: str
     parent: int | None  # among the calls of the same file
     module: str
@@ -42,7 +42,7 @@ class _Content:
     about: dict[str, str]
     records: dict[str, Any]
     stacks: dict[str, Any]
-    calls: list[_Call]
+    calls: list[_Entry]
     problems: list[str]
 
 
@@ -134,9 +134,9 @@ def _read(path: Path) -> _Content:
     return _Content(about, records, stacks, _calls(records, beside("construct.json")), problems)
 
 
-def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Call]:
+def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Entry]:
     """The calls in the order in which they began. msprobe lists a module once it has ended."""
-    calls: list[_Call] = []
+    calls: list[_Entry] = []
     # For each name met, recorded or not: the call and the module that its children are inside.
     inside: dict[str, tuple[int | None, str]] = {}
     for recorded in records:
@@ -152,7 +152,7 @@ def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Call]:
             if match := _MODULE.fullmatch(name):
                 module = match["path"] or ""
             if name in records:
-                calls.append(_Call(name, parent, module))
+                calls.append(_Entry(name, parent, module))
                 parent = len(calls) - 1
             inside[name] = parent, module
     return calls

@@ -28,7 +28,7 @@ _SINGLE = dtypes.precision("float32")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Result:
+class ExactResult:
     """One result in float64, and what a trusted kernel made of it.
 
     `trusted` is from float32 where the operator is float64, and `noise` then scales its error down.
@@ -70,7 +70,7 @@ def _finite(sizes: Array) -> Array:
     return sizes if np.isfinite(sizes).all() else np.where(np.isfinite(sizes), sizes, 0)
 
 
-def _lazy(result: Result, bound: Callable[[Box], Array]) -> Tensor:
+def _lazy(result: ExactResult, bound: Callable[[Box], Array]) -> Tensor:
     def read(box: Box) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(bound(box) + result.underflow, np.float64)
@@ -78,7 +78,7 @@ def _lazy(result: Result, bound: Callable[[Box], Array]) -> Tensor:
     return Tensor("float64", result.exact.shape, read)
 
 
-def pointwise(result: Result, operand: Array | None) -> Tensor:
+def pointwise(result: ExactResult, operand: Array | None) -> Tensor:
     """A few roundings of the result, and of `operand` if the operator subtracts it inside."""
     relative = result.computed.unit * (_NARROW_UNITS if result.narrow else _FUNCTION_UNITS)
 
@@ -93,7 +93,12 @@ def pointwise(result: Result, operand: Array | None) -> Tensor:
 
 
 def summed(
-    result: Result, magnitudes: Array, terms: int | Array, bias: Array | None, *, declared: bool
+    result: ExactResult,
+    magnitudes: Array,
+    terms: int | Array,
+    bias: Array | None,
+    *,
+    declared: bool,
 ) -> Tensor:
     """The bound of a dot product, from the same sum over absolute values.
 
@@ -127,7 +132,7 @@ def summed(
     return _lazy(result, bound)
 
 
-def general(result: Result, terms: int) -> Tensor:
+def general(result: ExactResult, terms: int) -> Tensor:
     """A multiple of the trusted kernel's worst error in the same row, and a floor of a few units.
 
     Rows are judged apart, so that a large one does not hide a fault in a small one.
@@ -143,7 +148,7 @@ def general(result: Result, terms: int) -> Tensor:
     return _lazy(result, bound)
 
 
-def _row_noise(result: Result, relative: float) -> Array:
+def _row_noise(result: ExactResult, relative: float) -> Array:
     """For each element: the error allowed anywhere in its row, where `relative` of the row's root
     mean square is the least."""
     shape = result.exact.shape

@@ -28,7 +28,7 @@ _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _SLAB_ELEMENTS = 1 << 21
 
 # What a call returned, or the errors by which PyTorch refuses one.
-Results = dict[str, Array]
+NamedArrays = dict[str, Array]
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, OverflowError, AssertionError)
 
 
@@ -49,7 +49,7 @@ def _is_pointwise(base: str) -> bool:
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
-class Call:
+class AtenCall:
     """A recorded call of an allowed operator. Anything else raises `Unchecked`."""
 
     def __init__(self, op: Operator) -> None:
@@ -121,7 +121,7 @@ class Call:
 
     def run(
         self, real: torch.dtype | None, /, *, absolute: bool = False, **changes: Any
-    ) -> Results:
+    ) -> NamedArrays:
         """The results with floating types replaced by `real`, or as recorded if it is None.
 
         `absolute` takes the magnitude of every floating input and factor first.
@@ -150,7 +150,7 @@ class Call:
             return self._by_slabs(arguments, convert)
         return self._call(arguments, convert)
 
-    def _call(self, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> Results:
+    def _call(self, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> NamedArrays:
         given = {name: map_leaves(convert, value) for name, value in arguments.items()}
         for name in {*self.schema.mutated, "running_mean", "running_var"} & given.keys():
             given[name] = map_leaves(_own_copy, given[name])
@@ -162,10 +162,10 @@ class Call:
             for name, value in self.schema.results(given, returned)
         }
 
-    def _by_slabs(self, arguments: dict[str, Any], convert: Callable[[Any], Any]) -> Results:
+    def _by_slabs(self, arguments: dict[str, Any], convert: Callable[[Any], Any]) -> NamedArrays:
         """A product with a large matrix, such as a vocabulary's, without widening all of it."""
         rows, columns = arguments["mat2"].shape
-        step, whole = max(_SLAB_ELEMENTS // rows, 64), Results()
+        step, whole = max(_SLAB_ELEMENTS // rows, 64), NamedArrays()
         for start in range(0, columns, step):
             part = slice(start, start + step)
             slab = {"mat2": arguments["mat2"][:, part]}

@@ -13,8 +13,8 @@ from adump.kernels.expected import Expected, Unchecked, Violation, operator_prec
 from adump.kernels.references.aten import bounds as aten_bounds
 from adump.kernels.references.aten import catalogue
 from adump.kernels.references.aten import guards as aten_guards
-from adump.kernels.references.aten.bounds import Result
-from adump.kernels.references.aten.calls import REFUSALS, Call, Results, quietly
+from adump.kernels.references.aten.bounds import ExactResult
+from adump.kernels.references.aten.calls import REFUSALS, AtenCall, NamedArrays, quietly
 from adump.kernels.references.aten.catalogue import Family
 from adump.model import dtypes, torch_adapter
 from adump.model.blocks import Box
@@ -29,7 +29,7 @@ def expectations(op: Operator) -> list[Expected | None]:
     """One entry for each of the operator's results."""
     with quietly():
         try:
-            call = Call(op)
+            call = AtenCall(op)
             aten_guards.check(call)
             runs = _Runs(call)
             made = runs.native if call.family is Family.EXACT else runs.exact
@@ -43,7 +43,7 @@ def expectations(op: Operator) -> list[Expected | None]:
             raise Unchecked(f"it cannot be run again on the CPU: {cause}") from error
 
 
-def _check_width(call: Call) -> None:
+def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
     op, chosen = call.op, call.arguments.get("dtype") or call.arguments.get("input_dtype")
     given = operator_precision(replace(op, outputs=(), precision=""))
@@ -59,30 +59,30 @@ def _check_width(call: Call) -> None:
 class _Runs:
     """The call in each of the precisions that judging it takes, run when first needed."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: AtenCall) -> None:
         self.call, self.op = call, call.op
         self.precision = operator_precision(call.op)
         self.double = self.precision is not None and self.precision.bits == 64
 
     @cached_property
-    def native(self) -> Results:
+    def native(self) -> NamedArrays:
         try:
             return self.call.run(None)
         except REFUSALS:  # the CPU lacks many kernels for the narrowest types
             return self.call.run(torch.float32)
 
     @cached_property
-    def exact(self) -> Results:
+    def exact(self) -> NamedArrays:
         return self.native if self.precision is None else self.call.run(torch.float64)
 
     @cached_property
-    def trusted(self) -> Results:
+    def trusted(self) -> NamedArrays:
         with contextlib.suppress(*REFUSALS):
             return self.call.run(torch.float32) if self.double else self.native
         return {}
 
     @cached_property
-    def magnitudes(self) -> Results:
+    def magnitudes(self) -> NamedArrays:
         return self.call.run(torch.float64 if self.double else torch.float32, absolute=True)
 
     def expected(self, position: int, actual: Tensor) -> Expected | None:
@@ -140,7 +140,7 @@ class _Runs:
         moved = np.moveaxis(chosen, -1, axis) if indices.ndim == source.ndim else chosen
         return moved.reshape(indices.shape)
 
-    def _result(self, actual: Tensor, exact: Array, made_in: str) -> Result:
+    def _result(self, actual: Tensor, exact: Array, made_in: str) -> ExactResult:
         stored = dtypes.precision(actual.dtype_name)
         computed = operator_precision(self.op, actual) or stored
         family = self.call.family
@@ -157,13 +157,13 @@ class _Runs:
         # Other sums in a narrow type often round as they go, which only running them can tell.
         one_sum = self.call.base in catalogue.PRODUCTS - {"addbmm"}
         if family is Family.SUM and (one_sum or computed.bits >= 32 or self.op.precision):
-            return Result(exact, stored, computed)
+            return ExactResult(exact, stored, computed)
         trusted = self.trusted.get(actual.name)
         if trusted is None or trusted.shape != exact.shape:
-            return Result(exact, stored, computed)
-        return Result(exact, stored, computed, trusted, 2.0**-29 if self.double else 1.0)
+            return ExactResult(exact, stored, computed)
+        return ExactResult(exact, stored, computed, trusted, 2.0**-29 if self.double else 1.0)
 
-    def _bound(self, position: int, name: str, result: Result) -> Tensor:
+    def _bound(self, position: int, name: str, result: ExactResult) -> Tensor:
         call = self.call
         if call.family is Family.POINTWISE:
             return aten_bounds.pointwise(result, self._operand(position, result))
@@ -174,7 +174,7 @@ class _Runs:
         last = max((tensor.shape[-1] for tensor in call.tensors() if tensor.dim()), default=1)
         return aten_bounds.general(result, max(self._reduction(name), last))
 
-    def _operand(self, position: int, result: Result) -> Array | None:
+    def _operand(self, position: int, result: ExactResult) -> Array | None:
         call = self.call
         if call.base not in catalogue.CANCELLING and not call.base.endswith("_backward"):
             return None
@@ -184,7 +184,7 @@ class _Runs:
         operand = torch_adapter.to_numpy(first[min(position, len(first) - 1)])
         return np.broadcast_to(operand, result.exact.shape)
 
-    def _bias(self, result: Result) -> Array | None:
+    def _bias(self, result: ExactResult) -> Array | None:
         given, shape = self.call.arguments, result.exact.shape
         if result.narrow and given.get("beta"):
             return np.broadcast_to(torch_adapter.to_numpy(given["self"] * given["beta"]), shape)
@@ -243,7 +243,7 @@ def _is_plain_sum(arguments: dict[str, Any]) -> bool:
     return tensors and arguments.get("alpha", 1) == 1 and left.dtype == right.dtype  # type: ignore[union-attr]
 
 
-def _with_overflow(result: Result, bound: Tensor, actual: Tensor) -> Tensor:
+def _with_overflow(result: ExactResult, bound: Tensor, actual: Tensor) -> Tensor:
     """The exact values, but with the actual infinities and NaNs that a correct kernel makes too."""
     exact = Tensor.of(result.exact)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from adump.kernels.expected import Unchecked, Violation
 from adump.kernels.references.aten import catalogue
-from adump.kernels.references.aten.calls import Call
+from adump.kernels.references.aten.calls import AtenCall
 from adump.kernels.references.aten.catalogue import Family
 
 _SLACK_ELEMENTS = 1 << 22
@@ -19,7 +19,7 @@ _NO_LARGER = (
 )
 
 
-def check(call: Call) -> None:
+def check(call: AtenCall) -> None:
     """Raise `Violation` for a call that would read out of bounds or outgrow what was recorded."""
     present = sum(tensor.size for tensor in call.op.tensors if tensor.has_data)
     if not all(tensor.has_data for tensor in call.op.results):
@@ -30,7 +30,7 @@ def check(call: Call) -> None:
         raise Violation(fault)
 
 
-def _result_size(call: Call) -> int:
+def _result_size(call: AtenCall) -> int:
     """Meta tensors can tell for any operator, but loading their code takes over a second."""
     base, given = call.base, call.arguments
     shapes = [tuple(tensor.shape) for tensor in call.tensors()]
@@ -63,7 +63,7 @@ def _result_size(call: Call) -> int:
         return max(map(math.prod, shapes), default=0)
 
 
-def _mismatches(call: Call) -> Iterator[str]:
+def _mismatches(call: AtenCall) -> Iterator[str]:
     base, given = call.base, call.arguments
     if "batch_norm" in base:
         channels = given["input"].shape[1]

@@ -12,7 +12,7 @@ import numpy as np
 from adump.kernels.bounds.tolerances import dot_error
 from adump.kernels.bounds.trusted import expected_from, single, widened
 from adump.kernels.expected import Expected, Unchecked, operator_precision
-from adump.kernels.references.onnx import catalogue as rules
+from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.calls import native, run
 from adump.model import dtypes
@@ -81,7 +81,7 @@ def _underflow(result: Tensor) -> float:
     return max(stored.tiny, _SINGLE_NORMAL) if stored.bits <= 32 else stored.tiny
 
 
-def summed(op: Operator, node: onnx_node.Node, exact: Array) -> Expected:
+def summed(op: Operator, node: onnx_node.OnnxNode, exact: Array) -> Expected:
     def magnitudes(tensor: Tensor) -> Array:
         values = widened(tensor)
         return np.asarray(np.abs(values)) if dtypes.is_floating(tensor.dtype_name) else values
@@ -130,15 +130,15 @@ def _terms(op: Operator, outputs: int) -> int:
     return math.prod(first) // max(outputs, 1)
 
 
-def general(op: Operator, node: onnx_node.Node, exact: list[Array]) -> list[Expected | None]:
+def general(op: Operator, node: onnx_node.OnnxNode, exact: list[Array]) -> list[Expected | None]:
     trusted: list[Array] = []
-    if op.type not in rules.KEEP_TYPES:
+    if op.type not in catalogue.KEEP_TYPES:
         with contextlib.suppress(Unchecked):
             trusted = run(op, node, partial(_as_a_kernel_has_it, op))
     if op.type == "Attention" and len(exact) > 1:
         exact[-1] = _masked_alike(exact[-1], op.results[-1])
-    terms = 1 if op.type in rules.POINTWISE | rules.CANCELLING else None
-    if op.type in rules.OVER_IMAGES:
+    terms = 1 if op.type in catalogue.POINTWISE | catalogue.CANCELLING else None
+    if op.type in catalogue.OVER_IMAGES:
         terms = math.prod(op.inputs[0].shape[2:])
     # ONNX's attributes are float32, and so is much of what onnx.reference does with float64.
     judged = replace(op, precision=op.precision or "float32")
@@ -161,7 +161,7 @@ def _as_a_kernel_has_it(op: Operator, tensor: Tensor) -> Array:
     if op.type == "Attention":  # its scores are rounded to the inputs' type
         return native(tensor)
     values = single(tensor)
-    centred = op.type in rules.CANCELLING and tensor is op.inputs[0]
+    centred = op.type in catalogue.CANCELLING and tensor is op.inputs[0]
     grid = op.type == "GridSample" and tensor is not op.inputs[0]  # onnx.reference rounds it
     if not (centred or (grid and op.arguments.get("mode") != "nearest")):
         return values
@@ -171,8 +171,8 @@ def _as_a_kernel_has_it(op: Operator, tensor: Tensor) -> Array:
 
 def _floor(op: Operator, exact: Array) -> float:
     """The error that is allowed however small the output."""
-    units = _THROUGH_ONE_UNITS if op.type in rules.THROUGH_ONE else 0.0
-    if op.type in rules.SPECTRA:
+    units = _THROUGH_ONE_UNITS if op.type in catalogue.THROUGH_ONE else 0.0
+    if op.type in catalogue.SPECTRA:
         units = _SPECTRUM_UNITS * _largest(exact)
     if op.type == "GroupNormalization" and exact.size:
         # ONNX defines its variance as the mean square less the squared mean.
@@ -195,7 +195,7 @@ def _masked_alike(scores: Array, result: Tensor) -> Array:
     return np.where(np.isneginf(scores) & (widened(result) == lowest), lowest, scores)
 
 
-def quantized(op: Operator, node: onnx_node.Node) -> list[Expected | None]:
+def quantized(op: Operator, node: onnx_node.OnnxNode) -> list[Expected | None]:
     """Exact, except where a quotient is so near a half that its own rounding can tip it."""
     first, *others = run(op, node, native)
     actual = op.results[0].numpy()
@@ -214,7 +214,7 @@ def quantized(op: Operator, node: onnx_node.Node) -> list[Expected | None]:
     ]
 
 
-def _tipped(op: Operator, node: onnx_node.Node, others: list[Array]) -> Iterator[Array]:
+def _tipped(op: Operator, node: onnx_node.OnnxNode, others: list[Array]) -> Iterator[Array]:
     """The quantized values with the divisor a few roundings smaller, and larger."""
     if op.type == "DynamicQuantizeLinear":
         if len(others) != 2:
@@ -223,7 +223,7 @@ def _tipped(op: Operator, node: onnx_node.Node, others: list[Array]) -> Iterator
         op = replace(op, type="QuantizeLinear", inputs=(op.inputs[0], divisor, zero))
         node = replace(node, inputs=(0, 1, 2), outputs=(True,))
     else:
-        slot = node.inputs[rules.QUANTIZERS[op.type]]
+        slot = node.inputs[catalogue.QUANTIZERS[op.type]]
         divisor = op.inputs[onnx_node.positions(slot)[0]]
     if not dtypes.is_floating(divisor.dtype_name):
         return

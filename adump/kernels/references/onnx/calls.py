@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from adump.kernels.expected import Unchecked
-from adump.kernels.references.onnx import catalogue as rules
+from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
-from adump.kernels.references.onnx.worker import Call, evaluate
+from adump.kernels.references.onnx.worker import NodeRequest, evaluate
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
@@ -27,7 +27,7 @@ def native(tensor: Tensor) -> Array:
     return np.asarray(tensor.numpy(), tensor.dtype.newbyteorder("="))
 
 
-def run(op: Operator, node: onnx_node.Node, convert: Convert, **changes: Any) -> list[Array]:
+def run(op: Operator, node: onnx_node.OnnxNode, convert: Convert, **changes: Any) -> list[Array]:
     """The node's outputs for its inputs as `convert` gives them."""
     inputs: list[Any] = []
     for slot in node.inputs:
@@ -37,10 +37,10 @@ def run(op: Operator, node: onnx_node.Node, convert: Convert, **changes: Any) ->
     for name, value in attributes.items():
         if isinstance(value, TensorRef) and 0 <= value.index < len(op.inputs):
             attributes[name] = native(op.inputs[value.index])
-    call = Call(
+    call = NodeRequest(
         op.type, node.domain, node.opset, attributes, inputs, node.outputs, element_count(op)
     )
-    if op.type in rules.FLATTENING and node.opset < 13 and op.inputs:
+    if op.type in catalogue.FLATTENING and node.opset < 13 and op.inputs:
         shape, axis = op.inputs[0].shape, attributes.get("axis", 1)
         if node.inputs != (0,) or not isinstance(axis, int):
             raise Unchecked("it does not have one input and an axis")
@@ -52,7 +52,7 @@ def run(op: Operator, node: onnx_node.Node, convert: Convert, **changes: Any) ->
         if sum(node.outputs) > 1 or not attributes.pop("spatial", 1):
             raise Unchecked("onnx.reference lacks this form of it")
         call = replace(call, opset=15)
-    call = replace(call, opset=max(call.opset, rules.FIRST_OPSET.get(op.type, 0)))
+    call = replace(call, opset=max(call.opset, catalogue.FIRST_OPSET.get(op.type, 0)))
     if op.type == "Scatter":
         call = replace(call, type="ScatterElements", opset=11)
     return evaluate(call)

@@ -13,16 +13,16 @@ Slot = int | tuple[int, ...] | str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class OnnxNode:
     opset: int
     domain: str
     inputs: tuple[Slot, ...]
     outputs: tuple[bool, ...]  # whether the node asks for each
 
 
-def read(op: Operator) -> Node:
+def read(op: Operator) -> OnnxNode:
     try:
-        node = msgspec.convert(op.context["onnx"], Node)
+        node = msgspec.convert(op.context["onnx"], OnnxNode)
     except msgspec.ValidationError as error:
         raise Unchecked(f"its description as an ONNX node is not valid: {error}") from error
     used = [at for slot in node.inputs for at in positions(slot)]

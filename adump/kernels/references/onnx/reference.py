@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from adump.kernels.bounds.trusted import widened
 from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
-from adump.kernels.references.onnx import catalogue as rules
+from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.bounds import (
     cast_to_integers,
@@ -28,22 +28,23 @@ class OnnxReference:
         node = onnx_node.read(op)
         _refuse(op, node)
         floating = any(dtypes.is_floating(result.dtype_name) for result in op.results)
-        if op.type in rules.QUANTIZERS or op.type == "DynamicQuantizeLinear":
+        if op.type in catalogue.QUANTIZERS or op.type == "DynamicQuantizeLinear":
             return quantized(op, node)
         scatters = (
-            op.type in rules.SCATTERS and op.arguments.get("reduction") not in rules.COMBINING
+            op.type in catalogue.SCATTERS
+            and op.arguments.get("reduction") not in catalogue.COMBINING
         )
         if op.type in ("Cast", "CastLike") and not floating:
             return [cast_to_integers(op, values) for values in run(op, node, native)]
-        if op.type in rules.EXACT or scatters or not floating:
+        if op.type in catalogue.EXACT or scatters or not floating:
             expected: list[Expected | None] = [*map(exactly, run(op, node, native))]
             if op.type == "Dropout" and node.opset < 12:  # its mask was undefined in inference
                 expected[1:] = [None] * (len(expected) - 1)
             return expected
-        exact = run(op, node, native if op.type in rules.KEEP_TYPES else widened)
-        if len(exact) == len(op.results) == 1 and op.type in rules.ONE_STEP:
+        exact = run(op, node, native if op.type in catalogue.KEEP_TYPES else widened)
+        if len(exact) == len(op.results) == 1 and op.type in catalogue.ONE_STEP:
             return [one_step(op, exact[0])]
-        if len(exact) == len(op.results) == 1 and op.type in rules.SUMS:
+        if len(exact) == len(op.results) == 1 and op.type in catalogue.SUMS:
             return [summed(op, node, exact[0])]
         return general(op, node, exact)
 
@@ -52,15 +53,15 @@ class OnnxReference:
 
 
 def reference_for(op: Operator) -> Reference | None:
-    if onnx_node.read(op).domain not in rules.DOMAINS:
+    if onnx_node.read(op).domain not in catalogue.DOMAINS:
         return None
     if importlib.util.find_spec("onnx") is None:
         raise Unchecked("its reference needs onnx: pip install 'adump[onnx]'")
     return OnnxReference()
 
 
-def _refuse(op: Operator, node: onnx_node.Node) -> None:
-    if op.type in rules.SUMS and not (
+def _refuse(op: Operator, node: onnx_node.OnnxNode) -> None:
+    if op.type in catalogue.SUMS and not (
         op.inputs and all(isinstance(s, int | None) for s in node.inputs)
     ):
         raise Unchecked("its inputs are not plain tensors")
@@ -77,7 +78,7 @@ def _refuse(op: Operator, node: onnx_node.Node) -> None:
     if (elements := element_count(op)) > MAX_ELEMENTS:
         raise Unchecked(f"its tensors have {elements:,} elements, past the limit of 2^28")
     mode = node.inputs[2] if op.type == "Dropout" and len(node.inputs) > 2 else None
-    if op.type in rules.RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
+    if op.type in catalogue.RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
         raise Unchecked("it is random")
     if op.type == "ImageDecoder":
         raise Unchecked("its reference would hand the dump's bytes to an image library")

@@ -28,7 +28,7 @@ BASE_SECONDS, SECONDS_PER_ELEMENT = 10.0, 1e-4  # some operators are loops in Py
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class NodeRequest:
     """One node, and its inputs: arrays, lists of arrays or None."""
 
     type: str
@@ -44,7 +44,7 @@ _lock = threading.Lock()
 _children: dict[int, subprocess.Popen[bytes]] = {}  # by our own pid, since a fork must not share
 
 
-def evaluate(call: Call) -> list[Array]:
+def evaluate(call: NodeRequest) -> list[Array]:
     """The tensors of the node's outputs, in order."""
     seconds = BASE_SECONDS + SECONDS_PER_ELEMENT * call.elements
     with _lock:
@@ -122,7 +122,7 @@ def serve() -> None:
         del call, answer
 
 
-def _run(call: Call) -> list[Array] | Exception:
+def _run(call: NodeRequest) -> list[Array] | Exception:
     import onnx
     from onnx import helper, numpy_helper
     from onnx.reference import ReferenceEvaluator
