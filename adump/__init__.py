@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from adump import kernels, runtime, testing
     from adump.analysis.compare.comparison import Comparison, compare
     from adump.analysis.diffing import diff
-    from adump.analysis.results import DiffResult, Verdict
+    from adump.analysis.results import DiffResult
+    from adump.analysis.verdict.results import Verdict
     from adump.builders.active import current as current_recorder
     from adump.builders.active import step
     from adump.builders.capturing import capture
@@ -43,7 +44,7 @@ _EXPORTS = {
     "Tensor": "model.tensor",
     "TensorInfo": "model.info",
     "TensorType": "model.records",
-    "Verdict": "analysis.results",
+    "Verdict": "analysis.verdict.results",
     "capture": "builders.capturing",
     "compare": "analysis.compare.comparison",
     "current_recorder": "builders.active:current",

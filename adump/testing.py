@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from adump.analysis.compare.comparison import compare
+from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnose.diagnosis import diagnose
 from adump.analysis.diffing import diff
-from adump.analysis.results import TensorResult
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.model.tensor import Tensor

@@ -1,4 +1,4 @@
-"""`adump.diff`: plan the tasks, run them, and assign blame."""
+"""`adump.diff`: pair the operators, gather facts, decide the verdicts and diagnose the faults."""
 
 import contextlib
 import math
@@ -10,29 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from adump.analysis.compare.comparison import LOOSER, ONLY_STATISTICS, TOO_LOOSE
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.pair.operators import Pair
-from adump.analysis.results import DiffResult, OpResult, Verdict
+from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
-from adump.analysis.schedule.replicas import NO_MAJORITY, RankPairs, replica_pairs
-from adump.analysis.schedule.tasks import (
-    BY_REFERENCE,
-    Job,
-    RankPart,
-    TaskRunner,
-    Worker,
-    diagnose_task,
-    judge_task,
-    pair_task,
-    rank_parts,
-)
-from adump.analysis.verdict import blame
-from adump.analysis.verdict.differences import Evidence
-from adump.analysis.verdict.gather import CHANGED_INPUT, Judge
+from adump.analysis.schedule import tasks
+from adump.analysis.schedule.parts import RankPart, rank_parts
+from adump.analysis.schedule.replicas import NO_MAJORITY, replica_pairs
+from adump.analysis.schedule.tasks import BY_REFERENCE, Job, RankPairs, TaskRunner
+from adump.analysis.verdict.deciding import decide_all
+from adump.analysis.verdict.facts import Facts
+from adump.analysis.verdict.gather import FactFinder
+from adump.analysis.verdict.results import OpResult, Verdict
 from adump.kernels.registry import References
 from adump.model.dump import Dump
-from adump.model.errors import AdumpError, suggestion
+from adump.model.errors import AdumpError, Caveat, suggestion
+from adump.model.records import Status
 from adump.readers import open_dump
 
 DumpOrPath = str | os.PathLike[str] | Dump
@@ -68,7 +61,7 @@ def diff(
     if exact := across_ranks and not override:  # replicas that agree at all agree bit for bit
         override = Override(0, 0)
     parsed = RulesFile() if rules is None else read_rules_file(Path(rules))
-    judge = Judge(References(references), parsed, override, metrics)
+    finder = FactFinder(References(references), parsed, override, metrics)
     with contextlib.ExitStack() as stack:
         dumps = [
             source if isinstance(source, Dump) else stack.enter_context(open_dump(source))
@@ -80,30 +73,26 @@ def diff(
         theirs = rank_parts(dumps[1]) if expected is not None else ours if across_ranks else []
         if across_ranks and len(ours) < 2:
             raise AdumpError(f"{dumps[0].path} has one rank; give a folder with a dump per rank")
-        job = Job(judge, ours, theirs)
-        runner = TaskRunner(Worker(judge, job.key, [p for d in dumps for p in d.parts()]), executor)
-        stack.callback(runner.worker.close)
+        job = Job(finder, ours, theirs)
+        # Another process could not open a dump that exists only in this one's memory.
+        runner = TaskRunner(finder, executor if all(dump.options for dump in dumps) else None)
         problems = [problem for dump in dumps for problem in _problems(dump)]
-        paired = (
-            replica_pairs(runner, ours, exact)
-            if across_ranks
-            else _pair_ranks(runner, job, problems)
-        )
-        evidence = _judge(runner, paired, progress)
+        if across_ranks:
+            ranks = _gather(runner, replica_pairs(runner, ours, exact), progress)
+        else:
+            ranks = _gather(runner, _pair_ranks(runner, job, problems), progress)
+        ops, gathered = decide_all(ranks), [facts for rank in ranks for facts in rank]
+        judged = sum(op.index is not None for op in ops)
         result = DiffResult(
             dumps[0].path,
             dumps[1].path if expected is not None else None,
-            ops := [item.result for item in evidence],
+            ops,
             strict,
-            ignored=0
-            if across_ranks
-            else len(dumps[0].ops) - sum(op.index is not None for op in ops),
-            problems=list(dict.fromkeys(problems + [e.problem for e in evidence if e.problem])),
-            errors=list(dict.fromkeys(item.error for item in evidence if item.error)),
+            ignored=0 if across_ranks else len(dumps[0].ops) - judged,
+            problems=list(dict.fromkeys([*problems, *filter(None, map(_problem, gathered))])),
+            errors=list(dict.fromkeys(facts.error for facts in gathered if facts.error)),
             job=job,
         )
-        blame.excuse_enclosing(ops)
-        blame.excuse_unseen_inputs(ops)
         _diagnose(runner, job, result)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
     result.notes = list(_notes(result, parsed))
@@ -114,6 +103,12 @@ def _problems(dump: Dump) -> Iterator[str]:
     if dump.incomplete:
         yield f"{dump.path} is incomplete: {dump.incomplete}"
     yield from (f"{dump.path} is damaged: {problem}" for problem in dump.problems)
+
+
+def _problem(facts: Facts) -> str:
+    if facts.status is Status.OK and facts.partner_status is not Status.OK and not facts.damage:
+        return f"op {facts.subject.expected_index} of the expected dump is {facts.partner_status}"
+    return facts.damage
 
 
 def _check_pairs(rules: RulesFile, dumps: Sequence[Dump]) -> None:
@@ -143,17 +138,22 @@ def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankP
             problems.append(
                 f"rank {rank} is missing from the {'expected' if rank in ours else 'actual'} run"
             )
-    return [(*side, pairs) for side, pairs in zip(sides, runner.map(pair_task, sides), strict=True)]
+    return [
+        (*side, pairs)
+        for side, pairs in zip(sides, runner.map(tasks.pair_task, sides), strict=True)
+    ]
 
 
-def _judge(
+def _gather(
     runner: TaskRunner, paired: Sequence[RankPairs], progress: Callable[[int, int], object] | None
-) -> list[Evidence]:
+) -> list[list[Facts]]:
+    """Each rank's facts, in the order of its operators."""
     calls: list[RankPairs] = []
     for ours, theirs, pairs in paired:
         home = ours or theirs
         assert home is not None
-        count = max(len(pairs) / _TASK_OPS, home.path.stat().st_size / _TASK_BYTES, 1)
+        stored = home.source.path.stat().st_size if runner.executor else 0
+        count = max(len(pairs) / _TASK_OPS, stored / _TASK_BYTES, 1)
         if progress and runner.executor is None:
             count = max(count, 100 / len(paired))
         size = max(math.ceil(len(pairs) / count), 1)
@@ -167,21 +167,20 @@ def _judge(
         if progress:
             progress(done, total)
 
-    ranks: dict[int | None, list[Evidence]] = {}
-    for found in runner.map(judge_task, calls, advance):
-        for item in found:
-            ranks.setdefault(item.result.rank, []).append(item)
-    for evidence in ranks.values():
-        if len(paired) > len(ranks):  # against several ranks, one rank's operators come in pieces
-            evidence.sort(key=lambda item: item.result.position)
-        blame.settle(evidence)
-    return [item for evidence in ranks.values() for item in evidence]
+    ranks: dict[int | None, list[Facts]] = {}
+    for found in runner.map(tasks.gather_task, calls, advance):
+        for facts in found:
+            ranks.setdefault(facts.subject.rank, []).append(facts)
+    if len(paired) > len(ranks):  # against several ranks, one rank's operators come in pieces
+        for rank in ranks.values():
+            rank.sort(key=lambda facts: facts.subject.position)
+    return list(ranks.values())
 
 
 def _diagnose(runner: TaskRunner, job: Job, result: DiffResult) -> None:
     faults = [op for op in result.faults if op.results][:MOST_DIAGNOSED]
     calls = [(*job.parts_of(op), op) for op in faults]
-    for op, results in zip(faults, runner.map(diagnose_task, calls), strict=True):
+    for op, results in zip(faults, runner.map(tasks.diagnose_task, calls), strict=True):
         op.results = results
 
 
@@ -201,10 +200,7 @@ def _notes(result: DiffResult, rules: RulesFile) -> Iterator[str]:
         for note in {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
     )
     for note, count in sorted(told.items()):
-        if any(
-            words in note
-            for words in (ONLY_STATISTICS, TOO_LOOSE, LOOSER, blame.DRIFT, CHANGED_INPUT)
-        ):
+        if isinstance(note, Caveat):
             yield f"for {count:,} of the matches: {note}"
     if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
         yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"

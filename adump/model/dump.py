@@ -49,8 +49,8 @@ class Use(NamedTuple):
     op: int
     type: TensorType
     slot: int
-    written: bool
-    digest: str
+    written: bool = True
+    digest: str = ""
 
 
 @dataclass(eq=False, repr=False)

@@ -25,6 +25,10 @@ class AdumpWarning(UserWarning):
     """The program can go on, but its dump or result is not what the user may expect."""
 
 
+class Caveat(str):
+    """A note that weakens a match. A diff's summary counts these, and shows no other notes."""
+
+
 def invalid(field: str, value: object, allowed: str) -> AdumpError:
     """The error for a bad setting: the field, its value and what is allowed."""
     return AdumpError(f"{field} is {value!r}, but must be {allowed}", INVALID_PARAMETER)

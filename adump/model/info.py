@@ -55,7 +55,8 @@ class OperatorDetails:
     """What only some operators have.
 
     `buffers` holds the live memory behind device infos, to be read again after an exception.
-    `context` is for whoever launched the operator, such as a graph's edges; a diff ignores it.
+    `context` holds the operator's traits, which a diff reads, and what its launcher needs to run
+    it again, such as a graph's edges or an ONNX node's opset.
     """
 
     precision: str = ""

@@ -6,6 +6,7 @@ from typing import Any
 
 from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Status, Task
 from adump.model.tensor import Tensor
+from adump.model.traits import Traits
 from adump.model.values import TensorRef, leaves
 
 # The type of an operator that stands for a plain array, such as a .npy file.
@@ -39,6 +40,10 @@ class Operator:
     context: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     damage: str = ""  # why part of this operator could not be read
+
+    @property
+    def traits(self) -> Traits:
+        return Traits.read(self.type, self.context)
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from adump.analysis.compare.comparison import Basis
-from adump.analysis.results import Against, DiffResult, OpResult, TensorResult, Verdict
+from adump.analysis.compare.results import TensorResult
+from adump.analysis.results import DiffResult
+from adump.analysis.verdict.causes import NoReference
+from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.report import text
 from adump.report.text import command, field, number, plural, safe
 
@@ -57,7 +60,7 @@ def why_not_judged(result: DiffResult) -> str:
         return f"nothing was compared: {result.actual} has no operators to judge"
     if result.counts[Verdict.UNMATCHED] == len(result.ops):
         return "nothing was compared: the dumps have no operator in common; pair some with --rules"
-    if any(op.reason == "no reference" for op in result.ops):
+    if any(isinstance(op.cause, NoReference) for op in result.ops):
         way = "give an expected dump, or --reference TYPE=file.py:function"
         return f"nothing was compared: no operator of {result.actual} has a reference; {way}"
     return "nothing was compared: every operator is unchecked"
@@ -201,7 +204,12 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
         return {**about, **figures, "diagnosis": found.diagnosis}
 
     def operator(op: OpResult) -> dict[str, Any]:
-        more = {"against": op.against, "origin": op.origin, "call_site": op.call_site}
+        more: dict[str, Any] = {
+            "against": op.against,
+            "origin": op.origin,
+            "call_site": op.call_site,
+        }
+        more |= {"rule": op.rule, "cause": op.cause and type(op.cause).__name__}
         return {**op.row(), **more, "notes": op.notes, "results": [*map(tensor, op.results)]}
 
     first = result.first_fault

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 import adump
 from adump.analysis.compare.error_map import error_map
 from adump.analysis.compare.tensor_pairs import TensorPair
-from adump.analysis.flow import flow_of
-from adump.analysis.results import Against, DiffResult, OpResult, Verdict
+from adump.analysis.results import DiffResult
+from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.kernels.interp.shapes import OP_TYPES, OUTPUT_AXES
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
+from adump.model.flow import flow_of
 from adump.model.operator import Operator
 from adump.report import diff_view, plots, text
 from adump.report.operator_view import metadata_fields
@@ -106,7 +107,7 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
     details: dict[str, Any] = {"metadata": [], "inputs": [], "tensors": []}
     assert result.job is not None
     try:
-        with result.job.reopened(found, cases=pictured) as (dump, op, cases):
+        with result.job.reopened(found, with_pairs=pictured) as (dump, op, cases):
             details["metadata"] = [(k, text.clip(v, 2000)) for k, v in metadata_fields(op)]
             offset = (found.index or 0) - op.index
             for tensor, use in zip(op.inputs[:50], flow_of(dump, op).producers, strict=False):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from adump.analysis.flow import flow_of
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Use
 from adump.model.errors import AdumpError, DamageError, invalid, suggestion
+from adump.model.flow import flow_of
 from adump.model.operator import Operator
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, Statistics
 from adump.model.statistics import histogram

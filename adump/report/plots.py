@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.error_map import EDGES, ErrorMap, Grid
-from adump.analysis.results import OpResult, Verdict
+from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.report.text import clip, safe

@@ -51,7 +51,7 @@ def chosen_references(dump: Dump, keys: Keys, references: References) -> dict[in
         found, why = {}, ""
         for index in _matching(dump, key):
             op = dump.ops[index]
-            if op.context.get("computes") is False:
+            if not op.traits.computes:
                 why = why or "it computes nothing"
                 continue
             try:

@@ -3,15 +3,16 @@
 A graph's recorded edges say so. Elsewhere an input is the newest earlier result with its digest.
 """
 
-from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from adump.model.dtypes import Array
+from adump.model.dump import Use
 from adump.model.errors import DamageError
+from adump.model.flow import Producers
 from adump.model.operator import Operator
 from adump.model.records import TensorType
 from adump.model.tensor import Tensor
@@ -19,17 +20,9 @@ from adump.model.tensor import Tensor
 T = TypeVar("T")
 
 
-class Written(NamedTuple):
-    """An output, or an input that its kernel changed."""
-
-    op: int
-    type: TensorType
-    slot: int
-
-
 @dataclass(frozen=True, slots=True)
 class Link:
-    source: Written
+    source: Use
     doubt: str = ""
 
 
@@ -45,10 +38,9 @@ def run_of(op: Operator) -> tuple[int | None, int] | None:
     return (op.rank, run) if run >= 0 and "graph" in op.context else None
 
 
-def results_of(op: Operator) -> list[tuple[Written, Tensor]]:
-    outputs = [(Written(op.index, TensorType.OUTPUT, n), t) for n, t in enumerate(op.outputs)]
-    changed = [(n, t.after) for n, t in enumerate(op.inputs) if t.after is not None]
-    return [(Written(op.index, TensorType.INPUT, n), t) for n, t in changed] + outputs
+def results_of(op: Operator) -> list[tuple[Use, Tensor]]:
+    tensors = (*op.changed_inputs, *op.outputs)
+    return [(Use(op.index, tensor.type, tensor.index), tensor) for tensor in tensors]
 
 
 class DataFlow:
@@ -56,25 +48,23 @@ class DataFlow:
 
     def __init__(self, running: Container[int]) -> None:
         self.links: dict[int, dict[int, Link]] = {}  # by operator, then by input slot
-        self.last_reader: dict[Written, int] = {}
+        self.last_reader: dict[Use, int] = {}
         self._running = running
-        self._writers: dict[Any, list[Written]] = defaultdict(list)
-        self._content: dict[Written, Any] = {}
-        self._made_inside: dict[Written, Written] = {}  # results that only pass an inner one on
+        self._producers = Producers()
+        self._content: dict[Use, Any] = {}
+        self._made_inside: dict[Use, Use] = {}  # results that only pass an inner one on
         self._outside: set[Any] = set()
         self._nodes: dict[Any, int] = {}
         self._runs: dict[int, Any] = {}
-        self._parents: dict[int, int] = {}
 
     def add(self, op: Operator, read: bool) -> None:
         """Enter an operator's results and, if it will `read` them, link its inputs."""
-        if op.parent is not None and op.parent < op.index:
-            self._parents[op.index] = op.parent
+        self._producers.enter(op.index, op.parent)
         run = run_of(op)
-        if op.context.get("computes") is False and not run and op.index not in self._running:
+        if not op.traits.computes and not run and op.index not in self._running:
             return  # a view: what it shows flows past it
         edges = {
-            edge[0]: Written(self._nodes.get((run, edge[1]), -1), TensorType.OUTPUT, edge[2])
+            edge[0]: Use(self._nodes.get((run, edge[1]), -1), TensorType.OUTPUT, edge[2])
             for edge in context(op, "edges", list, [])
             if isinstance(edge, list) and list(map(type, edge)) == [int, str, int]
         }
@@ -83,19 +73,19 @@ class DataFlow:
             if content and (link := self._link(op, content, edges.get(slot))):
                 self.links.setdefault(op.index, {})[slot] = link
                 self.last_reader[link.source] = op.index
-            elif content not in self._writers:
+            elif content not in self._producers.writes:
                 self._outside.add(content)
         if run:
             self._nodes[run, op.name] = op.index
-        if within := run or self._runs.get(self._parents.get(op.index, -1)):
+        if within := run or self._runs.get(self._producers.parents.get(op.index, -1)):
             self._runs[op.index] = within
         for written, tensor in results_of(op):
             if content := _content(op, tensor):
                 self._content[written] = content
-                self._enter(written, self._writers[content])
+                self._enter(written, self._producers.writes[content])
 
-    def _enter(self, written: Written, writers: list[Written]) -> None:
-        if writers and self._inside(written.op, writers[-1].op):
+    def _enter(self, written: Use, writers: list[Use]) -> None:
+        if writers and self._producers.is_inside(written.op, writers[-1].op):
             self._made_inside[writers[-1]] = written
         writers.append(written)
         # Only the newest two of a run can matter, and a search has to step over them.
@@ -103,20 +93,20 @@ class DataFlow:
         if len(writers) > 2 and all(self._is_output_of(run, writer) for writer in writers[-3:]):
             del writers[-3]
 
-    def _is_output_of(self, run: Any, written: Written) -> bool:
+    def _is_output_of(self, run: Any, written: Use) -> bool:
         return bool(run) and self._runs.get(written.op) == run and written.type is TensorType.OUTPUT
 
-    def _link(self, op: Operator, content: Any, edge: Written | None) -> Link | None:
+    def _link(self, op: Operator, content: Any, edge: Use | None) -> Link | None:
         if edge and self._content.get(edge) == content:
             while edge.op not in self._running and edge in self._made_inside:
                 edge = self._made_inside[edge]
             return Link(edge)
-        run, found = run_of(op), list[Written]()
-        for writer in reversed(self._writers.get(content, ())):
+        run, found = run_of(op), list[Use]()
+        for writer in self._producers.of(content, op.index):
             # Within a run, what no edge brings is not another node's output, however equal.
             sibling = self._is_output_of(run, writer)
-            passed_on = found and self._inside(found[0].op, writer.op)
-            if not (sibling or passed_on or self._inside(op.index, writer.op)):
+            passed_on = found and self._producers.is_inside(found[0].op, writer.op)
+            if not (sibling or passed_on):
                 found.append(writer)
             if len(found) == 2:
                 break
@@ -125,12 +115,6 @@ class DataFlow:
         rival = f"op {found[1].op}'s result" if found[1:] else "an earlier input from outside"
         doubted = found[1:] or content in self._outside
         return Link(found[0], f"{rival} had the same bytes" if doubted else "")
-
-    def _inside(self, inner: int, outer: int) -> bool:
-        while inner > outer and inner in self._parents:
-            if (inner := self._parents[inner]) == outer:
-                return True
-        return False
 
 
 def _content(op: Operator, tensor: Tensor) -> Any:

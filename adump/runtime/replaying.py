@@ -14,7 +14,7 @@ from adump.builders.launch import exception_info
 from adump.kernels.expected import Reference, Unchecked
 from adump.kernels.registry import References
 from adump.model.dtypes import Array
-from adump.model.dump import Dump, Operators
+from adump.model.dump import Dump, Operators, Use
 from adump.model.errors import DamageError
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
@@ -22,7 +22,7 @@ from adump.model.tensor import Tensor
 from adump.readers import open_dump
 from adump.runtime import config, nodes, rerun
 from adump.runtime.choosing import Kernel, Keys, Way, chosen_kernels, chosen_references, matching
-from adump.runtime.dataflow import DataFlow, Written, carried, context, results_of, run_of
+from adump.runtime.dataflow import DataFlow, carried, context, results_of, run_of
 from adump.runtime.signatures import signature_of
 from adump.runtime.timeouts import Watchdog
 from adump.storage.copy import write_copy
@@ -107,13 +107,9 @@ class _Replayer:
         self._ways: dict[int, Way] = {}
         self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in
         self._flow = DataFlow(self._ways)
-        self._new: dict[
-            Written, tuple[Tensor, Array]
-        ] = {}  # the recorded result, and its successor
+        self._new: dict[Use, tuple[Tensor, Array]] = {}  # a recorded result, and its new values
         self._outcomes: dict[int, Outcome] = {}
-        self._unsettled: dict[
-            int, str
-        ] = {}  # operators whose results nothing may build on, and why
+        self._unsettled: dict[int, str] = {}  # operators whose results are void, and why
         self._turned: dict[Any, int] = {}  # switches that now take another branch
         chosen = range(len(dump.ops)) if indices is None else set(indices)
         for op in dump.ops:
@@ -127,7 +123,7 @@ class _Replayer:
             elif op.index in chosen and (kernel := rerun.own_kernel(op)):
                 self._ways[op.index] = Way("adump's kernel", kernel, own=True)
             self._flow.add(op, read=op.index in chosen)
-        self._expiring: dict[int, list[Written]] = defaultdict(list)
+        self._expiring: dict[int, list[Use]] = defaultdict(list)
         for written, reader in self._flow.last_reader.items():
             self._expiring[reader].append(written)
 
@@ -235,7 +231,7 @@ class _Replayer:
             workspaces=(),
         )
 
-    def _pass_on(self, op: Operator, changed: Mapping[Written, tuple[Tensor, Tensor]]) -> None:
+    def _pass_on(self, op: Operator, changed: Mapping[Use, tuple[Tensor, Tensor]]) -> None:
         for written, (made, result) in changed.items():
             if written in self._flow.last_reader:
                 self._new[written] = made, result.numpy()
@@ -268,7 +264,7 @@ class _Replayer:
         return Watchdog(stream, event)
 
 
-def _changed(op: Operator, new: Operator) -> dict[Written, tuple[Tensor, Tensor]]:
+def _changed(op: Operator, new: Operator) -> dict[Use, tuple[Tensor, Tensor]]:
     """The results that differ, each as recorded and as it is now."""
     if new.status is not Status.OK:
         return {}

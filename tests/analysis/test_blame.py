@@ -1,12 +1,17 @@
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import adump
+from adump.report.html import write_report
 from tests.support.dumps import info, normal, put, verdicts, write
 
 X = normal(0, 20, 30)
 REFERENCES = {"Scale": lambda x, factor: x * factor}
+NAMES = ("Scale", "AllReduceLocal", "HcomAllReduce")
 
 
 def run(path, errors=None, factors=None, source=X):
@@ -163,3 +168,25 @@ def test_an_operator_without_outputs_is_compared_on_its_arguments():
     for path, answer in (("a.h5", True), ("e.h5", False)):
         write(path, info("ask", [X], returned=answer), info("next", [X + answer], returned=answer))
     assert verdicts(adump.diff("a.h5", "e.h5")) == ["fault", "inherited"]
+
+
+def test_a_name_like_a_collectives_does_not_excuse_failing_a_reference():
+    for path, factor in (("a.h5", 3), ("e.h5", 2)):
+        ops = [info(name, [X + at], [X * factor], name) for at, name in enumerate(NAMES)]
+        write(path, *ops)
+    result = adump.diff("a.h5", "e.h5", references={"AllReduceLocal": lambda x: (x - 1) * 2})
+    assert verdicts(result) == ["fault", "fault", "inherited"]
+    assert [op.rule for op in result.ops] == ["same_inputs", "fails_reference", "unseen_inputs"]
+
+
+def test_a_dump_in_memory_needs_no_file():
+    def dump(factor):
+        tensors = {"inputs": (adump.Tensor.of(X),), "outputs": (adump.Tensor.of(X * factor),)}
+        return adump.Dump(Path("nowhere"), "test", [adump.Operator(0, "Double", "op", **tensors)])
+
+    assert adump.diff(dump(2), references={"Double": lambda x: x * 2}).passed
+    with ProcessPoolExecutor(1) as pool:
+        result = adump.diff(dump(3), dump(2), executor=pool)
+    assert result.first_fault.diagnosis.text == "scaled by 1.5"
+    write_report(result, Path("report.html"), overwrite=False)
+    assert "heat map of error" in Path("report.html").read_text()

@@ -9,7 +9,8 @@ import pytest
 import adump
 from adump.analysis.compare.comparison import element_check
 from adump.analysis.compare.error_map import error_map
-from adump.analysis.results import DiffResult, OpResult, Verdict
+from adump.analysis.results import DiffResult
+from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model.blocks import box_shape
 from adump.model.tensor import Tensor
 from adump.report import plots

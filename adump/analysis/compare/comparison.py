@@ -19,12 +19,17 @@ from adump.analysis.compare.tolerance import (
 from adump.analysis.compare.totals import Element, Totals, add_up
 from adump.model import dtypes
 from adump.model.dtypes import Precision
-from adump.model.errors import AdumpError, warn
+from adump.model.errors import AdumpError, Caveat, warn
 from adump.model.tensor import Tensor
 
-TOO_LOOSE = "an all-zero output would have passed this tolerance too"
-LOOSER = "the looser tolerance applies"
-ONLY_STATISTICS = "only statistics were compared: swapped, shifted or a few wrong values pass too"
+TOO_LOOSE = Caveat("an all-zero output would have passed this tolerance too")
+ONLY_STATISTICS = Caveat(
+    "only statistics were compared: swapped, shifted or a few wrong values pass too"
+)
+
+
+class MixedTypes(Caveat):
+    """The two sides have different floating types."""
 
 
 class Basis(StrEnum):
@@ -112,7 +117,7 @@ def element_check(
     declared: Precision | None = None,
     bound: Tensor | None = None,
 ) -> ElementCheck:
-    """The trial of two tensors that have data and one shape, less a batch's padding rows."""
+    """The check of two tensors that have data and one shape, less a batch's padding rows."""
     unpadded = actual.without_padding()
     if unpadded is not actual:
         actual, expected = unpadded, replace(expected, shape=unpadded.shape)
@@ -153,10 +158,10 @@ def compare_tensors(
 def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comparison:
     tolerance, size = check.tolerance, check.actual.size
     nan, inf, expected_nan, expected_inf = found.nonfinite
-    notes = []
+    notes: list[str] = []
     names = check.actual.dtype_name, check.expected.dtype_name
     if names[0] != names[1] and check.bound is None and dtypes.is_floating(names[0]):
-        notes.append(f"{names[0]} against {names[1]}: {LOOSER}")
+        notes.append(MixedTypes(f"{names[0]} against {names[1]}: the looser tolerance applies"))
     if override and not dtypes.is_floating(names[0]):
         notes.append("integers are compared exactly, whatever the tolerance")
     elif (

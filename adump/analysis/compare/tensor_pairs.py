@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from adump.analysis.compare.comparison import (
-    LOOSER,
     Basis,
     Comparison,
+    MixedTypes,
     compare_tensors,
     element_check,
 )
 from adump.analysis.compare.elements import ElementCheck
+from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override
-from adump.analysis.results import TensorResult
 from adump.kernels.expected import Reference, Unchecked, operator_precision, targets
 from adump.model import dtypes, poison
 from adump.model.blocks import Box, c_strides
@@ -47,7 +47,7 @@ class TensorPair:
         return element_check(a, e, self.override, self.declared, self.bound)
 
     def key(self) -> Hashable:
-        """Equal for cases that compare the same values by the same rule; None if not known."""
+        """Equal for pairs that compare the same values by the same rule; None if not known."""
         a, e = self.actual, self.expected
         if not (a and e and a.digest and e.digest and a.has_data and e.has_data) or a.batch:
             return None
@@ -60,8 +60,8 @@ class TensorPair:
         a, e = self.actual, self.expected
         if a is not None and e is not None:
             found = compare_tensors(a, e, self.override, self.declared, self.bound, metrics)
-            if self.reference:  # a reference's wider dtype is no news
-                notes = tuple(note for note in found.notes if LOOSER not in note)
+            if self.reference:  # a reference's type is always wider, which is not worth a note
+                notes = tuple(note for note in found.notes if not isinstance(note, MixedTypes))
                 found = replace(found, notes=notes)
             if told := tuple(side.note for side in (a, e) if side.note and side.has_data):
                 found = replace(found, notes=found.notes + told)
@@ -74,7 +74,7 @@ class TensorPair:
 
 def beside_reference(op: Operator, reference: Reference, override: Override) -> list[TensorPair]:
     """Raises `Unchecked` where the reference does not apply."""
-    if op.context.get("computes") is False:
+    if not op.traits.computes:
         raise Unchecked("it computes nothing")
     for tensor in op.inputs:
         # ATen's operators have inputs that they never read, and their reference knows which.
@@ -105,7 +105,7 @@ def beside_partner(actual: Operator, expected: Operator, override: Override) -> 
 
     ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
     for raw, side, other in ((actual, ours, theirs), (expected, theirs, ours)):
-        if raw.context.get("shapeless"):
+        if raw.traits.shapeless:
             side.update({at: _shaped(side[at], other[at]) for at in side.keys() & other.keys()})
     pairs = [
         pair(f"output {slot}", ours.get(slot), theirs.get(slot)) for slot in sorted(ours | theirs)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from adump.analysis.compare.elements import CheckedBlock
+from adump.analysis.compare.results import Diagnosis
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.totals import Element
 from adump.analysis.diagnose.explainers import EXPLAINERS
 from adump.analysis.diagnose.location import describe, describe_messages, locate
 from adump.analysis.diagnose.mismatch import Mismatch, Proposal
-from adump.analysis.results import Diagnosis
 from adump.model.blocks import Box
 from adump.model.operator import Operator
 

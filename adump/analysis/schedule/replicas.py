@@ -7,12 +7,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from adump.analysis.pair.operators import Pair, pair
-from adump.analysis.schedule.tasks import PER_RANK, RankPart, TaskRunner, Worker, outlines
+from adump.analysis.schedule.parts import RankPart
+from adump.analysis.schedule.tasks import PER_RANK, RankPairs, TaskRunner, outlines
 from adump.analysis.verdict.differences import fingerprint
+from adump.analysis.verdict.gather import FactFinder
 from adump.model import values
 from adump.model.operator import Operator
-
-RankPairs = tuple[RankPart | None, RankPart | None, Sequence[Pair]]
 
 MAJORITY, NO_MAJORITY = "the majority of ranks", "another rank, for want of a majority"
 
@@ -31,22 +31,22 @@ def _hash(words: Iterable[str]) -> int:
 def _ballot(rank: int, op: Operator) -> _Ballot:
     wrote = _hash(map(fingerprint, (*op.outputs, *op.changed_inputs)))
     read = [*map(fingerprint, op.inputs)]
-    if not (read and all(read)) or op.context.get("random") or op.context.get("collective"):
+    if not (read and all(read)) or op.traits.random or op.traits.collective:
         return _Ballot(rank, op.index, wrote, None)
     return _Ballot(rank, op.index, wrote, _hash([*read, str(values.encode_all(op.attrs))]))
 
 
 def _vote_task(
-    worker: Worker, rank: int, part: RankPart, base: RankPart
+    finder: FactFinder, rank: int, part: RankPart, base: RankPart
 ) -> list[tuple[Pair, _Ballot | None]]:
     """Each operator's partner on the base rank, and hashes of what it read and wrote."""
-    ops = worker.open(part).ops
-    pairs = pair(outlines(worker, part), outlines(worker, base), {})
+    ops = part.source.dump.ops
+    pairs = pair(outlines(finder, part), outlines(finder, base), {})
     return [(p, None if p.actual is None else _ballot(rank, ops[p.actual])) for p in pairs]
 
 
 def _partners(ballots: list[_Ballot], exact: bool) -> dict[int, tuple[_Ballot, str]]:
-    """Whom each rank's run of one operator is held against. A rank with its own data has none."""
+    """Each rank's partner for one operator. A rank with its own data has none."""
     support = Counter(ballot.wrote for ballot in ballots)
     ballots = sorted(ballots, key=lambda ballot: -support[ballot.wrote])
     how = MAJORITY if support[ballots[0].wrote] > max(len(ballots) / 2, 1) else NO_MAJORITY
@@ -64,16 +64,14 @@ def _partners(ballots: list[_Ballot], exact: bool) -> dict[int, tuple[_Ballot, s
     return found
 
 
-def replica_pairs(
-    runner: TaskRunner, rank_parts: Sequence[RankPart], exact: bool
-) -> list[RankPairs]:
-    """Two ranks are held against each other. More are each held against the majority."""
-    usual, _ = Counter(len(part.indices) for part in rank_parts).most_common(1)[0]
-    base = next(at for at, part in enumerate(rank_parts) if len(part.indices) == usual)
-    votes = runner.map(_vote_task, [(*item, rank_parts[base]) for item in enumerate(rank_parts)])
-    if len(rank_parts) == 2:
+def replica_pairs(runner: TaskRunner, parts: Sequence[RankPart], exact: bool) -> list[RankPairs]:
+    """Two ranks are compared with each other. More are each compared with the majority."""
+    usual, _ = Counter(len(part.indices) for part in parts).most_common(1)[0]
+    base = next(at for at, part in enumerate(parts) if len(part.indices) == usual)
+    votes = runner.map(_vote_task, [(*item, parts[base]) for item in enumerate(parts)])
+    if len(parts) == 2:
         pairs = [found._replace(how=NO_MAJORITY) for found, _ in votes[1 - base]]
-        return [(rank_parts[1 - base], rank_parts[base], pairs)]
+        return [(parts[1 - base], parts[base], pairs)]
     places: dict[int, list[_Ballot]] = defaultdict(list)
     for cast in votes:
         for found, ballot in cast:
@@ -90,4 +88,4 @@ def replica_pairs(
                 units[rank, other.rank].append(Pair(found.actual, other.op, how))
             else:
                 units[rank, base].append(Pair(found.actual, None, PER_RANK))
-    return [(rank_parts[rank], rank_parts[other], pairs) for (rank, other), pairs in units.items()]
+    return [(parts[rank], parts[other], pairs) for (rank, other), pairs in units.items()]

@@ -1,141 +1,50 @@
-"""What differs between an operator and its partner, and whether its inputs explain that."""
+"""What differs between the call of an operator and that of its partner."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from adump.analysis.compare import tensor_pairs as cases
 from adump.analysis.compare.comparison import Basis, Comparison
-from adump.analysis.compare.tolerance import Override, loosest
-from adump.analysis.results import OpResult, Verdict
+from adump.analysis.compare.tensor_pairs import TensorPair
+from adump.analysis.compare.tolerance import Override
+from adump.analysis.verdict.causes import Cause, ChangedArguments, ChangedType
+from adump.analysis.verdict.facts import DifferingInput
 from adump.kernels.expected import operator_precision
 from adump.model import values
 from adump.model.operator import ARRAY, Operator
 from adump.model.tensor import Tensor
 
-# Without a reference: an error that grows more than this from inputs to outputs is the operator's.
-_GROWTH = 100
-# Rounding differences, which fail no diff, may grow only this much in one operator.
-_DRIFT_GROWTH = 8
-
-
-class Difference(NamedTuple):
-    """An input that is not the same in both runs."""
-
-    label: str
-    digest: str
-    close: bool | None  # within tolerance; None without the data to tell
-
-
-@dataclass(slots=True)
-class Evidence:
-    """`result.verdict` is final, unless it is `inherited`: that is settled by the data's flow."""
-
-    result: OpResult
-    differences: tuple[Difference, ...] = ()
-    made: tuple[str, ...] = ()  # the digests of its results
-    numbers: tuple[tuple[str, ...], ...] = ()  # see `changed_numbers`
-    drift: bool = False  # rounding in earlier operators would account for the difference
-    cleared: bool = False  # by its reference, or by a tolerance of the user's
-    problem: str = ""
-    error: str = ""
-
-
-def only_nonfinite(own: OpResult, inputs: list[tuple[Tensor, Comparison]]) -> bool:
-    """Whether it was handed NaN or infinity that its partner was not, and is wrong only in what it
-    made of them: x + (y - x) and y are the same formula until x is infinite."""
-    handed = any(comparison.max_abs_error == math.inf for _, comparison in inputs)
-    wrong = [result.comparison for result in own.results if not result.comparison.passed]
-    return handed and all(
-        c.max_abs_error == math.inf
-        and (c.mismatched or 0) <= (c.expected_nan or 0) + (c.expected_inf or 0)
-        for c in wrong
-    )
-
-
-def weigh(
-    evidence: Evidence, op: Operator, inputs: list[Comparison], cleared: bool, overridden: bool
-) -> None:
-    """The outputs differ and so do the inputs: decide whether the one explains the other."""
-    outputs = [r.comparison for r in evidence.result.results if not r.comparison.passed]
-    precision = operator_precision(op) or loosest(*op.tensors)
-    unit = precision.unit if precision else 0.0
-    grown = max(map(_error, outputs))
-    if not cleared and grown > _GROWTH * max(unit, *map(_peak_error, inputs)):
-        evidence.result.notes += (_growth_note(inputs, grown),)
-        return
-    evidence.result.verdict = Verdict.INHERITED
-    evidence.cleared = cleared or overridden
-    small = grown <= min(4 * math.sqrt(unit), 0.1)
-    gentle = grown <= _DRIFT_GROWTH * (unit + max(map(_error, inputs))) and max(
-        comparison.ratio or math.inf for comparison in outputs
-    ) <= 1 + _DRIFT_GROWTH * max(comparison.ratio or 0 for comparison in inputs)
-    gentle = gentle and not any(_is_scaled(comparison, inputs, unit) for comparison in outputs)
-    evidence.drift = small and (cleared or gentle) and not overridden
-    evidence.cleared |= gentle
-
-
-def _is_scaled(output: Comparison, inputs: list[Comparison], unit: float) -> bool:
-    """Whether the error lies along the values, more than the inputs explain. Rounding scatters."""
-    along = math.sqrt(max(_error(output) ** 2 - 2 * (1 - (output.cosine_similarity or 0)), 0))
-    return output.size > 16 and along > 2 * (unit + max(map(_error, inputs)))
-
-
-def _growth_note(inputs: list[Comparison], grown: float) -> str:
-    before = max(map(_error, inputs))
-    return f"the relative error grows from {before:.2g} in its inputs to {grown:.2g}"
-
-
-def _error(comparison: Comparison) -> float:
-    finite = comparison.max_abs_error != math.inf and comparison.relative_l2_error is not None
-    return (comparison.relative_l2_error or 0.0) if finite else math.inf
-
-
-def _peak_error(comparison: Comparison) -> float:
-    """The largest error over the data's RMS, since an operator may pick out the worst elements."""
-    peak = (comparison.max_abs_error or 0) / (comparison.rms_error or 1)
-    return _error(comparison) * max(peak, 1)
-
 
 def differing_inputs(
-    op: Operator, partner: Operator, override: Override, recent: dict[Hashable, Comparison]
-) -> list[tuple[Tensor, Comparison]]:
-    if op.type != partner.type:  # fused or replaced: only the first input is sure to correspond
-        pairs = list(zip(op.inputs[:1], partner.inputs[:1], strict=False))
-    else:
-        pairs = list(zip(op.inputs, partner.inputs, strict=False))
-    found, precision = [], operator_precision(op)
-    for a, e in pairs:
-        case = cases.TensorPair(a.label, a, e, override, precision)
-        known = recent.get(case.key())
-        found.append((a, case.result().comparison if known is None else known))
-    return [
-        (tensor, comparison)
-        for tensor, comparison in found
-        if not comparison.identical
-        and not (comparison.basis is Basis.STATISTICS and comparison.ratio == 0)
-        and (tensor.digest or comparison.basis is not Basis.NOTHING)
-    ]
+    op: Operator, partner: Operator, override: Override, known: Mapping[Hashable, Comparison]
+) -> Iterator[DifferingInput]:
+    # If one was fused or replaced, only the first inputs are sure to correspond.
+    inputs = op.inputs if op.type == partner.type else op.inputs[:1]
+    precision = operator_precision(op)
+    for ours, theirs in zip(inputs, partner.inputs, strict=False):
+        pair = TensorPair(ours.label, ours, theirs, override, precision)
+        found = known.get(pair.key())
+        found = pair.result().comparison if found is None else found
+        same = found.identical or (found.basis is Basis.STATISTICS and found.ratio == 0)
+        if not same and (ours.digest or found.basis is not Basis.NOTHING):
+            yield DifferingInput(ours.label, fingerprint(ours), found)
 
 
-def changed_arguments(op: Operator, partner: Operator) -> tuple[str, ...]:
+def changed_call(op: Operator, partner: Operator) -> Cause | None:
     if op.type != partner.type:
-        other = ARRAY not in (op.type, partner.type) and op.name == partner.name
-        return (f"changed type: the expected operator is a {partner.type}",) * other
-    if not op.arguments and not partner.arguments:
-        return ()
+        retyped = ARRAY not in (op.type, partner.type) and op.name == partner.name
+        return ChangedType(partner.type) if retyped else None
+    if not (op.arguments and partner.arguments):  # some formats keep none
+        return None
     ours, theirs = (values.encode_all(side.attrs) for side in (op, partner))
-    if not (ours and theirs):  # a format that keeps no arguments
-        return ()
-    return tuple(
-        f"changed argument: {name} is {_shown(op, name)}, expected {_shown(partner, name)}"
+    changed = {
+        name: (_shown(op, name), _shown(partner, name))
         for name in ours | theirs
         if ours.get(name) != theirs.get(name)
         and not _rounded_alike(ours.get(name), theirs.get(name))
-    )
+    }
+    return ChangedArguments(changed) if changed and ours and theirs else None
 
 
 def _rounded_alike(actual: object, expected: object) -> bool:

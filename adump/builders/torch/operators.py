@@ -22,6 +22,7 @@ from adump.builders.torch.schema import Schema, named_leaves, schema_of
 from adump.model import torch_adapter
 from adump.model.info import Keep, OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
 from adump.model.records import CallSite, TensorType
+from adump.model.traits import Traits
 from adump.model.values import leaves, map_leaves
 
 _VIEW = TensorDetails(keep=Keep.DIGEST, note="a view stores no data")
@@ -100,14 +101,9 @@ class _Mode(_python_dispatch.TorchDispatchMode):
         devices = list(dict.fromkeys(info.tensor.device for info in tensors))
         if isinstance(given.get("device"), torch.device):
             devices.insert(0, given["device"])
-        context = {
-            "device": str(devices[0]) if devices else None,
-            "computes": None if schema.computes else False,
-            "backward": backward or None,
-            "random": schema.is_random(given) or None,
-            "collective": collective or None,
-        }
-        context = {key: value for key, value in context.items() if value is not None}
+        traits = Traits(schema.computes, schema.is_random(given), collective)
+        context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
+        context |= traits.stored() | ({"backward": True} if backward else {})
         details = OperatorDetails(_precision(schema, tensors), module, site, context=context)
         info = OperatorInfo(schema.type, name, True, None, tensors, (), {}, arguments, details)
         with self._recorder.op(info) as launch:

@@ -11,6 +11,7 @@ from adump.model.errors import AdumpError
 from adump.model.operator import ARRAY, Operator
 from adump.model.sources import Source
 from adump.model.tensor import Tensor
+from adump.model.traits import Traits
 from adump.readers import payloads
 from adump.readers.arrays import npy
 from adump.readers.formats import Kind
@@ -58,8 +59,7 @@ def open_arrays(
     ops = []
     for index, (name, tensors) in enumerate([*_grouped(references), *named]):
         outputs = tuple(sorted(tensors, key=lambda tensor: tensor.index))
-        # A diff gives such an array the shape of the other side.
-        context = {"shapeless": True} if all(t.source in shapeless for t in outputs) else {}
+        context = Traits(shapeless=all(t.source in shapeless for t in outputs)).stored()
         ops.append(Operator(index, ARRAY, name, outputs=outputs, context=context))
     return _Arrays(root, str(files.get(root, "folder of arrays")), ops, problems=problems)
 

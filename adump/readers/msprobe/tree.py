@@ -15,6 +15,7 @@ from adump.model.dump import Dump, Operators
 from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
 from adump.model.records import CallSite
+from adump.model.traits import Traits
 from adump.readers import payloads
 from adump.readers.folders import is_inside
 from adump.readers.msprobe.records import read_record
@@ -80,7 +81,7 @@ def open_msprobe(root: Path, files: Sequence[Path], problems: list[str]) -> Dump
             parent=None if call.parent is None else starts[at] + call.parent,
             call_site=_call_site(content.stacks, call.name),
             module=call.module,
-            context=_context(call.name),
+            context=_traits(call.name).stored(),
         )
         try:
             return read_record(op, content.records[call.name], path.parent)
@@ -169,11 +170,10 @@ def _type_of(name: str) -> str:
     return kind if match["phase"] == "forward" else f"{kind}.{match['phase']}"
 
 
-def _context(name: str) -> dict[str, bool]:
-    """What a diff must know before it blames this call."""
-    if _type_of(name).endswith((".backward", ".parameters_grad")):
-        return {"unseen_inputs": True}  # what the forward call saved is not in the record
-    return {"computes": False} if _UNINITIALISED.search(name) else {}
+def _traits(name: str) -> Traits:
+    # A backward call also reads what the forward call saved, which msprobe does not record.
+    backward = _type_of(name).endswith((".backward", ".parameters_grad"))
+    return Traits(computes=not _UNINITIALISED.search(name), unseen_inputs=backward)
 
 
 def _call_site(stacks: dict[str, Any], name: str) -> CallSite | None:

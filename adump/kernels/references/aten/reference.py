@@ -10,9 +10,9 @@ from adump.model.operator import Operator
 
 class AtenReference:
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        if op.context.get("computes") is False:
+        if not op.traits.computes:
             raise Unchecked("it computes nothing")
-        if op.context.get("random"):
+        if op.traits.random:
             raise Unchecked("it is random")
         _need_torch()
         from adump.kernels.references.aten.expectations import expectations

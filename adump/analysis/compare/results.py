@@ -1,0 +1,25 @@
+"""What a diff finds of one tensor."""
+
+from dataclasses import dataclass
+
+from adump.analysis.compare.comparison import Comparison
+from adump.model.blocks import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    """Where the errors lie, and the explanation that accounts for them; `kind` is empty if none."""
+
+    where: str
+    kind: str = ""
+    text: str = ""
+    messages: str = ""  # which messages the wrong batch rows came from
+
+
+@dataclass(frozen=True, slots=True)
+class TensorResult:
+    label: str
+    dtype: str
+    shape: Shape
+    comparison: Comparison
+    diagnosis: Diagnosis | None = None

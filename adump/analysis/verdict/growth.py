@@ -1,0 +1,59 @@
+"""How an operator's difference from its partner compares with the difference in its inputs."""
+
+import math
+
+from adump.analysis.compare.comparison import Comparison
+from adump.analysis.verdict.facts import Facts
+
+# An ill-conditioned operator amplifies its inputs' errors, but seldom by more than this.
+STEEP_GROWTH = 100
+# Differences from rounding alone may grow this much in one operator that has no reference.
+_GENTLE_GROWTH = 8
+# With fewer elements, random errors can line up with the values by chance.
+_FEWEST_FOR_BIAS = 16
+
+
+def input_error(facts: Facts) -> float:
+    return max(_relative_error(found.comparison) for found in facts.inputs)
+
+
+def output_error(facts: Facts) -> float:
+    return max(map(_relative_error, facts.partner.wrong))
+
+
+def is_steep(facts: Facts) -> bool:
+    """It goes by the inputs' worst elements, since an operator may pick those out."""
+    inputs = [found.comparison for found in facts.inputs]
+    peaks = (
+        _relative_error(c) * max((c.max_abs_error or 0) / (c.rms_error or 1), 1) for c in inputs
+    )
+    return output_error(facts) > STEEP_GROWTH * max(facts.unit, *peaks)
+
+
+def is_gentle(facts: Facts) -> bool:
+    """Whether the error grows little, overall and at its worst, and is no bias."""
+    before = facts.unit + input_error(facts)
+    worst_before = max(found.comparison.ratio or 0 for found in facts.inputs)
+    return all(
+        _relative_error(output) <= _GENTLE_GROWTH * before
+        and (output.ratio or math.inf) <= 1 + _GENTLE_GROWTH * worst_before
+        and (output.size <= _FEWEST_FOR_BIAS or _bias(output) <= 2 * before)
+        for output in facts.partner.wrong
+    )
+
+
+def is_small(facts: Facts) -> bool:
+    """Whether rounding can add up to this over a run: half the digits, and at most 10%."""
+    return output_error(facts) <= min(4 * math.sqrt(facts.unit), 0.1)
+
+
+def _bias(output: Comparison) -> float:
+    """The part of the relative error that lies along the values, as a wrong scale's does."""
+    across = 2 * (1 - (output.cosine_similarity or 0))
+    return math.sqrt(max(_relative_error(output) ** 2 - across, 0))
+
+
+def _relative_error(comparison: Comparison) -> float:
+    if comparison.max_abs_error == math.inf or comparison.relative_l2_error is None:
+        return math.inf
+    return comparison.relative_l2_error
