@@ -11,9 +11,7 @@ if TYPE_CHECKING:
     from adump.analysis.diffing import diff
     from adump.analysis.results import DiffResult
     from adump.analysis.verdict.results import Verdict
-    from adump.builders.active import current as current_recorder
-    from adump.builders.active import step
-    from adump.builders.capturing import capture
+    from adump.builders.capturing import capture, current_recorder, step
     from adump.builders.decorator import record
     from adump.builders.info_builder import OperatorInfoBuilder
     from adump.builders.recorder import Recorder
@@ -27,32 +25,23 @@ if TYPE_CHECKING:
     from adump.readers import open_dump as open
 
 # Each name loads on first use, so that `adump --help` and a program that never captures stay quick.
-_EXPORTS = {
-    "AddressType": "model.records",
-    "AdumpError": "model.errors",
-    "AdumpWarning": "model.errors",
-    "Comparison": "analysis.compare.comparison",
-    "DeviceInfo": "model.records",
-    "DiffResult": "analysis.results",
-    "Dump": "model.dump",
-    "ExceptionInfo": "model.records",
-    "Layout": "model.records",
-    "Operator": "model.operator",
-    "OperatorInfo": "model.info",
-    "OperatorInfoBuilder": "builders.info_builder",
-    "Recorder": "builders.recorder",
-    "Tensor": "model.tensor",
-    "TensorInfo": "model.info",
-    "TensorType": "model.records",
-    "Verdict": "analysis.verdict.results",
-    "capture": "builders.capturing",
-    "compare": "analysis.compare.comparison",
-    "current_recorder": "builders.active:current",
-    "diff": "analysis.diffing",
-    "open": "readers:open_dump",
-    "record": "builders.decorator",
-    "reference": "kernels.registry",
-    "step": "builders.active",
+_MODULES = {
+    "analysis.compare.comparison": ("Comparison", "compare"),
+    "analysis.diffing": ("diff",),
+    "analysis.results": ("DiffResult",),
+    "analysis.verdict.results": ("Verdict",),
+    "builders.capturing": ("capture", "current_recorder", "step"),
+    "builders.decorator": ("record",),
+    "builders.info_builder": ("OperatorInfoBuilder",),
+    "builders.recorder": ("Recorder",),
+    "kernels.registry": ("reference",),
+    "model.dump": ("Dump",),
+    "model.errors": ("AdumpError", "AdumpWarning"),
+    "model.info": ("OperatorInfo", "TensorInfo"),
+    "model.operator": ("Operator",),
+    "model.records": ("AddressType", "DeviceInfo", "ExceptionInfo", "Layout", "TensorType"),
+    "model.tensor": ("Tensor",),
+    "readers": ("open",),
 }
 _SUBPACKAGES = ("kernels", "runtime", "testing")
 
@@ -91,11 +80,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"adump.{name}")
-    if name not in _EXPORTS:
-        raise AttributeError(f"module 'adump' has no attribute {name!r}")
-    module, _, attribute = _EXPORTS[name].partition(":")
-    found = globals()[name] = getattr(importlib.import_module(f"adump.{module}"), attribute or name)
-    return found
+    for module, names in _MODULES.items():
+        if name in names:
+            loaded = importlib.import_module(f"adump.{module}")
+            return globals().setdefault(
+                name, getattr(loaded, "open_dump" if name == "open" else name)
+            )
+    raise AttributeError(f"module 'adump' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import adump
+from adump.analysis.verdict.rules import RULES
 from adump.cli import main
 from tests.support.dumps import ROOT
 
@@ -58,3 +59,8 @@ def test_the_reference_pages_are_complete():
     for module in (adump, adump.kernels, adump.runtime, adump.testing):
         assert all(hasattr(module, name) for name in module.__all__)
         assert [name for name in module.__all__ if not re.search(f"\\b{name}\\b", api)] == []
+
+
+def test_the_manual_lists_the_verdict_rules_in_their_order():
+    section = (ROOT / "docs" / "verdicts.md").read_text().split("## The rules")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", section, re.M) == [rule.__name__ for rule in RULES]

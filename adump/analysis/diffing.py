@@ -22,6 +22,7 @@ from adump.analysis.verdict.deciding import decide_all
 from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import OpResult, Verdict
+from adump.kernels.catalogue import aliases
 from adump.kernels.registry import References
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, Caveat, suggestion
@@ -187,7 +188,7 @@ def _diagnose(runner: TaskRunner, job: Job, result: DiffResult) -> None:
 def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]) -> Iterator[str]:
     types = {op.type for op in ops}
     for op_type in references:
-        if op_type not in types and f"{op_type}Operation" not in types:
+        if types.isdisjoint(aliases(op_type)):
             near = suggestion(op_type, types)
             yield f"a reference is given for {op_type!r}, but no operator has that type.{near}"
 

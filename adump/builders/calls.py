@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from adump.builders import active
+from adump.builders import active, capturing
 from adump.builders.launch import Launch
 from adump.model import adapters, dtypes
 from adump.model.errors import AdumpError, invalid
@@ -104,7 +104,7 @@ class RecordedFunction(Generic[R]):
         return names
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        recorder = active.current()
+        recorder = capturing.current_recorder()
         covered = active.COVERED.get() == self.type
         if recorder is None or covered or not recorder.wants(self.type, self._name):
             return self._function(*args, **kwargs)

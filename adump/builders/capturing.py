@@ -1,18 +1,22 @@
-"""Opening a capture."""
+"""Opening a capture, and finding the one that is open."""
 
 import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
-from adump.builders import environment
+from adump.builders import active, environment
 from adump.builders.recorder import Recorder
 from adump.builders.settings import Mode, Settings, Sides
+from adump.model import extensions
 from adump.model.errors import AdumpError, invalid
+from adump.model.frameworks import frameworks as framework_table
 from adump.model.selection import Numbers, Patterns
 from adump.model.validation import choice, integer
 
 DEFAULT_LAST = 32
 DEFAULT_MEMORY = 256 << 20
+_TORCH: dict[Any, list[str]] = {False: [], True: ["torch"], "modules": ["torch-modules"]}
 
 
 def capture(
@@ -32,6 +36,7 @@ def capture(
     max_bytes: int | None = None,
     rank: int | None = None,
     torch: bool | str = False,
+    frameworks: Iterable[str] = (),
 ) -> Recorder:
     """Start recording into `path`, in which {rank} and {pid} are filled in.
 
@@ -40,6 +45,7 @@ def capture(
     `names`, `types`, `steps` and `ranks` filter operators, and `tensors` ("inputs" or "outputs")
     their data. docs/capture.md has the details.
     `torch=True` records every PyTorch operator, and `torch="modules"` every module call.
+    `frameworks` names those that other packages add, whose operators are then recorded too.
     """
     chosen = choice("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
@@ -62,25 +68,35 @@ def capture(
         max_bytes=None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         rank=integer("rank", rank, 0, 2**31),
     )
-    install = _torch_hooks(torch)  # first, so that a refusal leaves no file
+    if torch not in list(_TORCH):
+        raise invalid("torch", torch, 'True, False or "modules"')
+    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # a refusal leaves no file
     recorder = Recorder(settings)
-    if install:
-        install(recorder)
+    for recording in hooks:
+        recorder.hooks.enter_context(recording(recorder))
     return recorder
 
 
-def _torch_hooks(setting: bool | str) -> Callable[[Recorder], None] | None:
-    if setting not in (False, True, "modules"):
-        raise invalid("torch", setting, 'True, False or "modules"')
-    if not setting:
-        return None
+def current_recorder() -> Recorder | None:
+    """The innermost open capture, or None."""
+    own: Recorder | None = active.OWN.get()
+    return own if own in active.OPEN else next(reversed(active.OPEN), None)
+
+
+def step(number: int | None = None) -> None:
+    """Go on to the next step of the open capture, or to step `number`."""
+    if recorder := current_recorder():
+        recorder.step(number)
+
+
+def _hooks(name: str) -> Any:
+    known = {name: found for name, found in framework_table().items() if found.hooks}
+    if name not in known:
+        raise invalid("a framework", name, f"one of {', '.join(known)}")
     try:
-        importlib.import_module("torch")
+        importlib.import_module(package := known[name].package)
     except ImportError as error:
         raise AdumpError(
-            f"capturing PyTorch needs it installed ({error}): pip install torch"
+            f"capturing {package} needs it installed ({error}): pip install {package}"
         ) from error
-    from adump.builders.torch.modules import record_modules
-    from adump.builders.torch.operators import record_operators
-
-    return record_modules if setting == "modules" else record_operators
+    return extensions.load(known[name].hooks)

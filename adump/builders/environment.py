@@ -8,8 +8,7 @@ from typing import Any
 
 from adump.builders.settings import Settings
 from adump.model.errors import invalid
-
-_LIBRARIES = ("adump", "numpy", "h5py", "ml_dtypes", "torch", "torch_npu", "onnx", "onnxruntime")
+from adump.model.frameworks import frameworks
 
 
 def number_variable(name: str) -> int | None:
@@ -21,7 +20,9 @@ def number_variable(name: str) -> int | None:
 
 def versions() -> dict[str, str]:
     """The versions of the libraries that the program has imported so far."""
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    names = ["adump", "h5py", "ml_dtypes"]
+    names += [name for f in frameworks().values() for name in (f.package, *f.companions)]
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     known = {name: str(version) for name, version in found.items() if version}
     return {"python": platform.python_version(), **known}
 

@@ -8,15 +8,12 @@ from contextvars import Token
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 from adump.model.errors import AdumpError
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task, TensorType
 from adump.storage.records import TensorRecord
-
-if TYPE_CHECKING:
-    from adump.builders.exception_registry import Entry
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _COMMANDS = f"{_PACKAGE}cli{os.sep}"
@@ -41,7 +38,7 @@ class Launch:
     step = start = thread = order = 0
     end: int | None = None
     exception: ExceptionInfo | None = None
-    entry: "Entry | None" = None  # in the exception registry
+    entry: Any = None  # in the exception registry, until the launch has ended
     notes: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
     saved: Sequence[TensorRecord] = ()  # the inputs as they were written

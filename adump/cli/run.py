@@ -35,12 +35,17 @@ class _Run(click.Command):
 @click.option("-m", "--module", is_flag=True, help="TARGET is a module, as for `python -m`.")
 @click.option("--torch", is_flag=True, help="Record every PyTorch operator.")
 @click.option("--torch-modules", is_flag=True, help="Record PyTorch modules instead.")
+@click.option("--framework", "frameworks", multiple=True, help="Record a plug-in's operators.")
 @click.option(
     "--mode",
     type=click.Choice(["full", "statistics", "exceptions", "flight"], case_sensitive=False),
     help="What to keep; full by default.",
 )
-@click.option("--last", type=int, help="Fly with the last N operators; implies --mode flight.")
+@click.option(
+    "--last",
+    type=int,
+    help="Keep only the last N operators, and write them at the first NaN or exception.",
+)
 @click.option("--memory", type=_Size(), help="The most that is kept in memory; 256MiB by default.")
 @click.option("--name", "names", multiple=True, help="Only this name; * and ? match anything.")
 @click.option("--type", "types", multiple=True, help="Only this type; * and ? match anything.")

@@ -1,8 +1,8 @@
 """What a reference is, and what it says of an operator."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from adump.model import dtypes
 from adump.model.dtypes import Precision
@@ -41,20 +41,24 @@ class Alternative:
     expected: Expected
 
 
-class Reference(Protocol):
+class Reference(ABC):
     """It must be picklable, since a diff may run in other processes."""
 
+    reads_every_input = True  # if not, it is also asked about operators that lack some data
+
+    @abstractmethod
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         """One entry for each result, as `targets` assigns them; None to leave one unjudged."""
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""
+        return iter(())
 
 
 def targets(op: Operator, expected: Sequence[Expected | None]) -> list[Tensor | None]:
     """The tensor that each entry is about, as the kernel left it; None if there is none.
 
-    Entries go to the outputs in order, and any more to the inputs, for a kernel works in place.
+    Entries go to the outputs in order, and any more to the inputs that the kernel changed.
     """
     left = [tensor.after or tensor for tensor in op.inputs]
     found: list[Tensor | None] = [

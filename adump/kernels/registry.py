@@ -1,28 +1,19 @@
 """Which reference judges which operator."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from adump.kernels.catalogue import aliases, own_operator
 from adump.kernels.expected import Reference
 from adump.kernels.references.function import FunctionReference
 from adump.kernels.user_code.loading import absolute, load_function, spec_of
+from adump.model import extensions
 from adump.model.errors import invalid
+from adump.model.frameworks import frameworks
 from adump.model.operator import Operator
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Each module has a `reference_for(op) -> Reference | None`. It is imported only for an operator
-# that passes its test, since some need a framework.
-_BUILT_IN: dict[str, Callable[[Operator], bool]] = {
-    "interp.reference": lambda op: op.type.startswith("InterpByCoeff"),
-    "resizing.reference": lambda op: (
-        op.type in ("Resize", "Upsample")
-        or op.type.startswith(("aten.upsample_", "aten._upsample_"))
-    ),
-    "references.onnx.reference": lambda op: "onnx" in op.context,
-    "references.aten.reference": lambda op: op.type.startswith("aten."),
-}
 _registered: dict[str, Reference] = {}
 
 
@@ -43,7 +34,7 @@ def reference(op_type: str) -> Callable[[F], F]:
 
 
 class References:
-    """The references of one job: those given to it, then registered ones, then adump's own."""
+    """The references of one job: given ones, registered ones, other packages', and then adump's."""
 
     def __init__(self, given: Mapping[str, Callable[..., Any] | str] | None = None) -> None:
         self._by_type = dict(_registered)
@@ -51,8 +42,8 @@ class References:
             if isinstance(function, str):
                 load_function(function := absolute(function))  # fail now, and once
             self._by_type[op_type] = FunctionReference(function)
-        if "InterpByCoeff" in self._by_type:  # CANN's name for the same operator
-            self._by_type.setdefault("InterpByCoeffOperation", self._by_type["InterpByCoeff"])
+        for op_type, found in list(self._by_type.items()):
+            self._by_type = dict.fromkeys(aliases(op_type), found) | self._by_type
 
     def __getstate__(self) -> dict[str, Any]:
         """A function from a file that was named to us goes to other processes by that name."""
@@ -66,10 +57,14 @@ class References:
         """Raises `Unchecked` if there is one, but it cannot be used here."""
         if op.type in self._by_type:
             return self._by_type[op.type]
-        for name, applies in _BUILT_IN.items():
-            if applies(op):
-                module = importlib.import_module(f"adump.kernels.{name}")
-                found: Reference | None = module.reference_for(op)
-                if found:
-                    return found
+        if target := extensions.installed("references").get(op.type):
+            return FunctionReference(target)
+        finders = [own_operator(op.type).reference] + [
+            framework.references
+            for framework in frameworks().values()
+            if op.type.startswith(framework.prefixes) or framework.context_key in op.context
+        ]
+        for finder in filter(None, finders):
+            if found := extensions.load(finder)(op):
+                return found if isinstance(found, Reference) else FunctionReference(found)
         return None

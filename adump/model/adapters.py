@@ -1,19 +1,23 @@
 """One view of every framework's tensors. A framework is touched only once the user imported it."""
 
 import dataclasses
-import importlib
+import sys
 from collections.abc import Mapping
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
+from adump.model import extensions, numpy_adapter
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
+from adump.model.frameworks import frameworks
 
 
 class Adapter(Protocol):
+    """For classes with `__array__` and `dtype`. NumPy's adapter supplies what another one lacks."""
+
     def to_numpy(self, tensor: Any) -> Array:
         """The tensor's values on the host, once the device is done with them; may share memory."""
 
@@ -29,19 +33,25 @@ class Adapter(Protocol):
     def fill(self, tensor: Any, element: bytes) -> None:
         """Set every element to these bytes."""
 
-
-# The module that adapts each framework, by the top-level package of a tensor's class or its base.
-_MODULES = {"torch": "adump.model.torch_adapter", "numpy": "adump.model.numpy_adapter"}
+    def restore(self, array: Array, device: str) -> Any:
+        """`array` as this framework's tensor, if it was recorded from one on `device`; or None."""
 
 
 @cache
 def _adapter(kind: type) -> Adapter | None:
+    """The adapter of the framework that defines a class or one of its bases."""
+    if kind is np.ndarray:
+        return numpy_adapter
     if issubclass(kind, np.generic) or not (hasattr(kind, "__array__") and hasattr(kind, "dtype")):
         return None
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    package = next((package for package in packages if package in _MODULES), "numpy")
-    adapter: Adapter = importlib.import_module(_MODULES[package])
-    return adapter
+    known = (frameworks().get(base.__module__.partition(".")[0]) for base in kind.__mro__)
+    module = next((found.adapter for found in known if found and found.adapter), "")
+    return _loaded(module) if module and not issubclass(kind, np.ndarray) else numpy_adapter
+
+
+@cache
+def _loaded(module: str) -> Adapter:
+    return cast(Adapter, SimpleNamespace(**vars(numpy_adapter) | vars(extensions.load(module))))
 
 
 def is_tensor(value: Any) -> bool:
@@ -51,9 +61,7 @@ def is_tensor(value: Any) -> bool:
 
 def adapter_for(value: Any) -> Adapter:
     """The adapter of `value`'s framework; NumPy's takes scalars and lists as well."""
-    adapter = _adapter(value.__class__) or _adapter(np.ndarray)
-    assert adapter is not None
-    return adapter
+    return _adapter(value.__class__) or numpy_adapter
 
 
 def to_numpy(value: Any) -> Array:
@@ -63,6 +71,16 @@ def to_numpy(value: Any) -> Array:
         return adapter_for(value).to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise AdumpError(f"a {type(value).__name__} cannot be read as an array: {error}") from error
+
+
+def restored(array: Array, device: str) -> Any:
+    """`array` as the kind of tensor that it was recorded from, if that framework is imported."""
+    for framework in reversed(frameworks().values()):
+        if framework.adapter and framework.package in sys.modules:
+            tensor = _loaded(framework.adapter).restore(array, device)
+            if tensor is not None:
+                return tensor
+    return array
 
 
 def unpacked(result: Any) -> Any:

@@ -30,6 +30,24 @@ def memory_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
 
 
+def sides_within(shape: Shape, elements: int) -> Shape:
+    """The sides of a box of at most `elements`, as long as possible in the last axes."""
+    sides: list[int] = []
+    for length in reversed(shape):
+        sides.insert(0, side := min(length, elements))
+        elements //= side
+    return tuple(sides)
+
+
+def window(shape: Shape, index: Sequence[int], sides: Sequence[int]) -> Box:
+    """The box with these sides that is centred on `index`, as far as `shape` allows."""
+    starts = (
+        min(max(at - side // 2, 0), n - side)
+        for at, side, n in zip(index, sides, shape, strict=True)
+    )
+    return tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
+
+
 def boxes(
     shape: Shape, orders: Sequence[Shape] = (), elements: int = BLOCK_ELEMENTS
 ) -> Iterator[Box]:

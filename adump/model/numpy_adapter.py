@@ -28,3 +28,7 @@ def held_bytes(tensor: Any) -> int:
 def fill(tensor: Any, element: bytes) -> None:
     array = np.asarray(tensor, copy=False)
     array[...] = np.frombuffer(element, array.dtype.newbyteorder("<")).reshape(())
+
+
+def restore(array: Array, device: str) -> Any:
+    return None

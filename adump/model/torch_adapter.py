@@ -49,6 +49,11 @@ def from_numpy(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
+def restore(array: Array, device: str) -> torch.Tensor | None:
+    known = device and hasattr(torch, dtypes.name_of(array.dtype))  # NumPy's arrays have no device
+    return from_numpy(array) if known else None
+
+
 class _Memory:
     """A CPU tensor's bytes, for NumPy. `Tensor.numpy` would forbid resizing it ever after."""
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from adump.model import dtypes
 from adump.model.errors import AdumpError
+from adump.model.frameworks import BUILT_IN
 from adump.model.limits import MAX_NESTING
 from adump.model.records import TensorType
 
@@ -98,9 +98,7 @@ def encode(value: Any, depth: int = 0) -> Any:
             return str(value)
         case type() if issubclass(value, np.generic):
             return np.dtype(value).name
-        case _ if kind.__module__ == "torch" and str(value).removeprefix("torch.") in (
-            dtypes.ITEMSIZES
-        ):
+        case _ if kind.__module__ in BUILT_IN and kind.__name__ == "dtype":
             return str(value)
     return {"$opaque": Opaque.of(value).text}
 

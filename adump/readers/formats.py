@@ -1,74 +1,111 @@
-"""Telling files apart: by their content, and by their name only where the content is no guide."""
+"""The table of file formats: how each is recognised, and which module reads it.
+
+A file is told by its content, and by its name only where the content is no guide.
+"""
 
 import re
-from enum import StrEnum
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from adump.readers.cann import names as cann_names
+from adump.model import extensions
+from adump.readers.cann import names
 from adump.readers.payloads import opened
 from adump.storage import header
+from adump.storage.files import InputFile
 
+ADUMP, RAW = "adump", "raw"
+# A reader takes a root, its files with their formats' names, the overrides and a list of problems.
+_MSPROBE = "adump.readers.msprobe.tree:open_msprobe"
+_CANN = "adump.readers.cann.tree:open_cann"
+_ARRAYS = "adump.readers.arrays.folder:open_arrays"
+_PLUGINS = "adump.readers.plugins:open_files"
+READERS = (_PLUGINS, _MSPROBE, _CANN, _ARRAYS)  # a folder goes to the first that has files in it
 
-class Kind(StrEnum):
-    ADUMP = "adump"
-    CANN = "CANN"
-    STATISTICS = "statistics CSV"
-    MSPROBE = "msprobe"
-    NPY = "npy"
-    NPZ = "npz"
-    SAFETENSORS = "safetensors"
-    HDF5 = "HDF5"
-    RAW = "raw"
-
-
-NANO = b"\x5a" * 4  # starts another container of CANN's
-_SUFFIXES = {
-    ".npy": Kind.NPY,
-    ".npz": Kind.NPZ,
-    ".safetensors": Kind.SAFETENSORS,
-    ".h5": Kind.HDF5,
-    ".hdf5": Kind.HDF5,
-    ".bin": Kind.RAW,
-    ".raw": Kind.RAW,
-}
 _CANN_VERSION = re.compile(rb".{4}\0{4}\x0a\x03[0-9]\.[0-9]", re.DOTALL)
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 _STATISTICS = re.compile(
     rb'(?i)\b(input/output|io)"? *[,;\t|][^\r\n]{0,200}[,;\t|] *"?data[ _]?type"? *[,;\t|]'
 )
 
 
-def by_content(path: Path) -> Kind | None:
-    with opened(path) as file:
-        if _CANN_VERSION.match(file.read(0, 13)):  # first, so that none of its payload is read
-            return Kind.CANN
-        start = file.read(0, header.USER_BLOCK_BYTES)
-        if header.is_header(start):
-            return Kind.ADUMP
-        if start.startswith(b"\x93NUMPY"):
-            return Kind.NPY
-        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return Kind.NPZ
-        if any(start.startswith(_HDF5_SIGNATURE, at) for at in (0, 512, 1024, 2048)):
-            return Kind.HDF5
-        last = 7 + int.from_bytes(start[:8], "little")
-        if start.startswith(b'{"', 8) and file.read(last, 1) in (b"}", b" "):
-            return Kind.SAFETENSORS
+@dataclass(frozen=True)
+class Format:
+    name: str
+    reader: str
+    has_content: Callable[[InputFile], object]
+    has_name: Callable[[Path], object] = lambda path: False
+
+
+def _start(file: InputFile) -> bytes:
+    return file.read(0, header.USER_BLOCK_BYTES)
+
+
+def _begins(*signatures: bytes) -> Callable[[InputFile], bool]:
+    return lambda file: file.read(0, 8).startswith(signatures)
+
+
+def _ends(*suffixes: str) -> Callable[[Path], bool]:
+    return lambda path: path.suffix.lower() in suffixes
+
+
+def _is_hdf5(file: InputFile) -> bool:
+    return any(file.read(at, 8) == b"\x89HDF\r\n\x1a\n" for at in (0, 512, 1024, 2048))
+
+
+def _is_safetensors(file: InputFile) -> bool:
+    last = 7 + int.from_bytes(file.read(0, 8), "little")
+    return file.read(8, 2) == b'{"' and file.read(last, 1) in (b"}", b" ")
+
+
+def _is_msprobe(file: InputFile) -> object:
     # CANN's own configuration is often called dump.json too, but has no "data".
-    keys = (b'"dump_data_dir"', b'"data"') if path.name == "dump.json" else (b'"dump_data_dir"',)
-    if _JSON_OBJECT.match(start) and any(key in start for key in keys):
-        return Kind.MSPROBE
-    return Kind.STATISTICS if _STATISTICS.search(start) else None
+    start, usual_name = _start(file), file.path.name == "dump.json"
+    has_key = b'"dump_data_dir"' in start or (usual_name and b'"data"' in start)
+    return has_key and _JSON_OBJECT.match(start)
 
 
-def by_name(path: Path) -> Kind | None:
+def _names_statistics(path: Path) -> object:
+    return path.name == "statistic.csv" or (path.suffix == ".csv" and names.parse_name(path.stem))
+
+
+def _names_cann(path: Path) -> object:
+    known = names.parse_name(path.name) or names.is_number(path.name)
+    return known and not _names_statistics(path)
+
+
+# CANN's comes first, so that listing its files reads none of their payload.
+_BUILT_IN = (
+    Format("CANN", _CANN, lambda file: _CANN_VERSION.match(file.read(0, 13)), _names_cann),
+    Format(ADUMP, "", lambda file: header.is_header(_start(file))),
+    Format("npy", _ARRAYS, _begins(b"\x93NUMPY"), _ends(".npy")),
+    Format("npz", _ARRAYS, _begins(b"PK\x03\x04", b"PK\x05\x06"), _ends(".npz")),
+    Format("HDF5", _ARRAYS, _is_hdf5, _ends(".h5", ".hdf5")),
+    Format("safetensors", _ARRAYS, _is_safetensors, _ends(".safetensors")),
+    Format("msprobe", _MSPROBE, _is_msprobe, lambda path: path.name == "dump.json"),
+    Format("statistics CSV", _CANN, lambda f: _STATISTICS.search(_start(f)), _names_statistics),
+    Format(RAW, _ARRAYS, lambda file: False, _ends(".bin", ".raw")),
+)
+
+
+@cache
+def formats() -> dict[str, Format]:
+    """Other packages' formats come first, since they may be built on .npz files or HDF5."""
+
+    def plugin(name: str, module: str) -> Format:
+        return Format(name, _PLUGINS, lambda file: extensions.load(module).recognises(file.path))
+
+    added = [plugin(*entry) for entry in extensions.installed("formats").items()]
+    return {found.name: found for found in (*added, *_BUILT_IN)}
+
+
+def by_content(path: Path) -> str:
+    """The name of the file's format, or nothing."""
+    with opened(path) as file:
+        return next((name for name, found in formats().items() if found.has_content(file)), "")
+
+
+def by_name(path: Path) -> str:
     """What a file that is damaged, or has no signature, was meant to be."""
-    name = path.name
-    if name == "dump.json":
-        return Kind.MSPROBE
-    if name == "statistic.csv" or (name.endswith(".csv") and cann_names.parse_name(path.stem)):
-        return Kind.STATISTICS
-    if cann_names.parse_name(name) or cann_names.is_number(name):
-        return Kind.CANN
-    return _SUFFIXES.get(path.suffix.lower())
+    return next((name for name, found in formats().items() if found.has_name(path)), "")

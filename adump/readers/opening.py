@@ -6,19 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from adump.model import extensions
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.readers import folders, ranks
-from adump.readers import formats as kinds
-from adump.readers.formats import NANO, Kind
+from adump.readers.cann.names import NANO
+from adump.readers.formats import ADUMP, RAW, READERS, by_content, by_name, formats
 from adump.readers.native import NativeDump
 from adump.readers.overrides import Overrides
 from adump.readers.payloads import opened
-
-_CANN = (Kind.CANN, Kind.STATISTICS)
-_ARRAYS = (Kind.NPY, Kind.NPZ, Kind.SAFETENSORS, Kind.HDF5, Kind.RAW)
-# A folder is read as the first of these that it holds.
-_FAMILIES = ((Kind.MSPROBE,), _CANN, _ARRAYS)
 
 
 def open_dump(
@@ -58,17 +54,17 @@ class _Opener:
     options: Mapping[str, Any]
 
     def file(self, path: Path) -> Dump:
-        kind = kinds.by_content(path)
-        if kind is Kind.ADUMP:
+        kind = by_content(path)
+        if kind == ADUMP:
             return self._native(path)
         start = _start(path)
-        kind = kind or kinds.by_name(path)
-        if kind in (None, Kind.RAW) and start == NANO and not self.overrides.dtypes:
-            kind = Kind.CANN  # whose reader refuses it by name
-        return self._foreign(path, {path: kind or Kind.RAW}, [])
+        kind = kind or by_name(path)
+        if kind in ("", RAW) and start == NANO and not self.overrides.dtypes:
+            kind = "CANN"
+        return self._foreign(path, {path: kind or RAW}, [])
 
     def _native(self, path: Path) -> Dump:
-        if _start(path) and kinds.by_content(path) is not Kind.ADUMP:
+        if _start(path) and by_content(path) != ADUMP:
             raise AdumpError(f"{path} is not an adump file, or its header is lost; copy it again")
         dump = NativeDump(path, self.salvage, self.overrides)
         dump.options = self.options
@@ -76,18 +72,19 @@ class _Opener:
 
     def folder(self, root: Path) -> Dump:
         problems: list[str] = []
-        sure: dict[Path, Kind | None] = {}
+        sure: dict[Path, str] = {}
         for path in folders.walk(root, problems, skip=["dump_tensor_data"]):
             try:
-                sure[path] = kinds.by_content(path)
+                sure[path] = by_content(path)
             except AdumpError:
-                sure[path] = None  # its reader reports it, if it has a dump's name
-        likely = {path: kind or kinds.by_name(path) for path, kind in sure.items()}
-        held = set(sure.values()) - {None} or set(likely.values())
-        family = next((family for family in _FAMILIES if held.intersection(family)), ())
-        native = [path for path, kind in sure.items() if kind is Kind.ADUMP]
+                sure[path] = ""  # its reader reports it, if it has a dump's name
+        likely = {path: kind or by_name(path) for path, kind in sure.items()}
+        held = set(sure.values()) - {""} or set(likely.values())
+        families = ({n for n, f in formats().items() if f.reader == reader} for reader in READERS)
+        family = next((family for family in families if held & family), set())
+        native = [path for path, kind in sure.items() if kind == ADUMP]
         if native and (not family or any(path.parent == root for path in native)):
-            lost = [path for path in sure if likely[path] is Kind.HDF5 and not sure[path]]
+            lost = [path for path in sure if likely[path] == "HDF5" and not sure[path]]
             run = ranks.open_ranks(root, [*native, *lost], self._native)
             run.problems = [*problems, *run.problems]
             return run
@@ -102,20 +99,9 @@ class _Opener:
             dump.metadata = {**dump.metadata, "files_of_other_formats": names}
         return dump
 
-    def _foreign(self, root: Path, files: Mapping[Path, Kind], problems: list[str]) -> Dump:
-        kind = next(iter(files.values()))
-        if kind is Kind.MSPROBE:
-            from adump.readers.msprobe.tree import open_msprobe
-
-            dump = open_msprobe(root, list(files), problems)
-        elif kind in _CANN:
-            from adump.readers.cann.tree import open_cann
-
-            dump = open_cann(root, files, self.overrides, problems)
-        else:
-            from adump.readers.arrays.folder import open_arrays
-
-            dump = open_arrays(root, files, self.overrides, problems)
+    def _foreign(self, root: Path, files: Mapping[Path, str], problems: list[str]) -> Dump:
+        read = extensions.load(formats()[next(iter(files.values()))].reader)
+        dump: Dump = read(root, files, self.overrides, problems)
         if problems and not dump.ops:
             raise AdumpError(problems[0])
         return dump

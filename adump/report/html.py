@@ -14,7 +14,7 @@ from adump.analysis.compare.error_map import error_map
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.results import Against, OpResult, Verdict
-from adump.kernels.interp.shapes import OP_TYPES, OUTPUT_AXES
+from adump.kernels.catalogue import own_operator
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
 from adump.model.flow import flow_of
@@ -130,15 +130,16 @@ def _pictures(op: Operator, pair: TensorPair, has_expected: bool) -> Iterator[di
     if (check := pair.check()) is None:
         return
     shape, axes = check.actual.shape, check.actual.axes or check.expected.axes
-    interpolation = op.type in OP_TYPES and len(shape) == 3
-    views: list[Shape] = [(0,), (1,)] if interpolation else [tuple(range(len(shape) - 1))]
+    known_axes = own_operator(op.type).output_axes
+    channel = len(known_axes) == len(shape) == 3  # batches of a grid, which is drawn too
+    views: list[Shape] = [(0,), (1,)] if channel else [tuple(range(len(shape) - 1))]
     found = error_map(check, views)
     images = {}
     for row_axes, grid in zip(views, found.grids, strict=True):
-        x, y = plots.axis_names(OUTPUT_AXES if interpolation else axes, len(shape), row_axes)
+        x, y = plots.axis_names(known_axes if channel else axes, len(shape), row_axes)
         title = "The largest error that falls in each cell; the ring marks the worst element"
         images[f"heat map of error, {y} by {x}"] = plots.heat_map(found, grid, (x, y), title)
-    if interpolation and has_expected and found.worst and shape[1] * shape[2] <= _LARGEST_CHANNEL:
+    if channel and has_expected and found.worst and shape[1] * shape[2] <= _LARGEST_CHANNEL:
         images["magnitude and phase of actual and expected"] = plots.channel(
             check, found.worst[0].index[0]
         )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from adump.kernels.catalogue import aliases
 from adump.kernels.expected import Reference, Unchecked
-from adump.kernels.interp import shapes as interp_rules
 from adump.kernels.registry import References
 from adump.kernels.user_code.loading import load_function
 from adump.model.dump import Dump
@@ -70,13 +70,12 @@ def chosen_kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, W
     types = {op.type for op in dump.ops} if given else set()
     ways = {}
     for op_type, kernel in given.items():
-        aliases = interp_rules.OP_TYPES if op_type in interp_rules.OP_TYPES else (op_type,)
-        if types.isdisjoint(aliases):
+        if types.isdisjoint(aliases(op_type)):
             near = suggestion(str(op_type), types) or " `adump ls` lists the types."
             raise AdumpError(f"{dump.path} has no operator of type {op_type!r}.{near}")
         function = load_function(kernel) if isinstance(kernel, str) else kernel
         if not callable(function):
             raise invalid(f"the kernel for {op_type}", kernel, 'a function or "module:function"')
         words = kernel if isinstance(kernel, str) else getattr(kernel, "__name__", "a kernel")
-        ways.update(dict.fromkeys(aliases, Way(words, function)))
+        ways.update(dict.fromkeys(aliases(op_type), Way(words, function)))
     return ways

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from adump.builders import active
+from adump.builders import active, capturing
 from adump.builders.recorder import Recorder
 from adump.model.errors import AdumpError
 from adump.model.info import OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
@@ -148,7 +148,7 @@ def record_batching_error(
     error: AdumpError,
 ) -> None:
     """Record input `name` as a failed operator, whose inputs are all the messages still held."""
-    if not (recorder := active.current()):
+    if not (recorder := capturing.current_recorder()):
         return
     tensors = []
     for owner, batcher in batchers.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from adump.builders import active
+from adump.builders import capturing
 from adump.model.errors import invalid
 from adump.model.validation import uint32
 from adump.runtime.batchers import Delivery
@@ -85,7 +85,7 @@ class Executor:
             for deliveries in batches:
                 values = {name: delivery.data for name, delivery in deliveries.items()}
                 result = self._run({**fixed, **values}, deliveries, check)
-                active.step()
+                capturing.step()
                 yield result
 
         return results()
@@ -108,7 +108,9 @@ class Executor:
         self, values: dict[str, Any], deliveries: Mapping[str, Delivery], check: bool
     ) -> Result:
         config, subscribers, workspaces = self.config, self._subscribers, self._workspaces()
-        if recorder := active.current():  # last, so that it sees just what the kernel sees
+        if (
+            recorder := capturing.current_recorder()
+        ):  # last, so that it sees just what the kernel sees
             subscribers += (Dumper(recorder, self._plan, config, self._device_id, deliveries),)
         result = Result(values, {name: given.messages for name, given in deliveries.items()})
         watchdog = Watchdog(config.stream_sync_timeout, config.event_sync_timeout)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adump.kernels.interp import shapes as interp_rules
+from adump.kernels.catalogue import own_operator
 from adump.model import adapters
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
@@ -15,7 +15,6 @@ from adump.model.values import Opaque, TensorRef, map_leaves
 
 _INPUT, _OUTPUT = TensorType.INPUT, TensorType.OUTPUT
 _NUMBERS = int | float | complex | np.number | np.bool_
-_INTERP_AXES = {"x": interp_rules.X_AXES, "coefficient": interp_rules.COEFFICIENT_AXES}
 
 
 class Origin(NamedTuple):
@@ -36,8 +35,8 @@ class Operands:
         self.edges: list[list[Any]] = []  # an input's slot, the node that made it, and its slot
         self.scalars: list[int] = []  # the inputs that were Python numbers
         self._roles = {"workspace": TensorType.WORKSPACE, **roles}
-        self._is_interp = op_type in interp_rules.OP_TYPES
-        self._batched = True if batched is None and self._is_interp else batched
+        self._known = own_operator(op_type)
+        self._batched = True if batched is None and self._known.output_axes else batched
         self._counts = [0, 0, 0]
         self._inputs: list[tuple[Shape, Batch | None]] = []
         self._declared: list[int] = []  # where the outputs that were passed in are
@@ -115,7 +114,7 @@ class Operands:
             self._inputs.append((_shape(value), batch))
             if type(value) in (bool, int, float, complex):
                 self.scalars.append(slot)
-        axes = _INTERP_AXES.get(name, ()) if self._is_interp else ()
+        axes = self._known.input_axes.get(name, ())
         details = TensorDetails(axes, batch=batch, attrs=attrs) if axes or batch or attrs else None
         self.tensors.append(
             TensorInfo(_array(value), role, name, args_offset=offset, details=details)
@@ -126,8 +125,8 @@ class Operands:
         return _inherited_batch(self._inputs, _shape(output), self._batched)
 
     def _labelled(self, info: TensorInfo) -> TensorInfo:
-        fits = self._is_interp and len(_shape(info.tensor)) == len(interp_rules.OUTPUT_AXES)
-        axes, batch = interp_rules.OUTPUT_AXES if fits else (), self._batch_of(info.tensor)
+        fits = len(_shape(info.tensor)) == len(self._known.output_axes)
+        axes, batch = self._known.output_axes if fits else (), self._batch_of(info.tensor)
         return info.but(details=TensorDetails(axes, batch=batch) if axes or batch else None)
 
 

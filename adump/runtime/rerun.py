@@ -1,25 +1,21 @@
 """Running one recorded operator again, with a kernel or with its reference."""
 
-import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from adump.kernels.catalogue import own_operator
 from adump.kernels.expected import Reference, Unchecked, targets
-from adump.kernels.interp import shapes as interp_rules
-from adump.kernels.interp.kernel import interp_with_coeff
-from adump.kernels.user_code.binding import call_with, result_arrays
-from adump.model import adapters, dtypes, poison
+from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
+from adump.model import adapters, dtypes, extensions, poison
 from adump.model.codes import OUTPUT_MISMATCH
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
-from adump.model.values import TensorRef, leaves
 from adump.runtime import nodes
 from adump.runtime.dataflow import context, run_of
 from adump.runtime.timeouts import Watchdog
@@ -29,13 +25,9 @@ _CONTROL: dict[str, Callable[..., Any]] = {nodes.SWITCH: nodes.switch, nodes.MER
 
 def own_kernel(op: Operator) -> Callable[..., Any] | None:
     """adump's kernel for this operator. Nothing that a dump says can select any other code."""
-    if op.type in interp_rules.OP_TYPES:
-        return _interpolate
+    if kernel := own_operator(op.type).kernel:
+        return cast(Callable[..., Any], extensions.load(kernel))
     return _CONTROL.get(op.type) if run_of(op) else None
-
-
-def _interpolate(x: Any, coefficient: Any) -> Any:
-    return interp_with_coeff(adapters.to_numpy(x), adapters.to_numpy(coefficient))
 
 
 def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) -> Operator:
@@ -43,24 +35,19 @@ def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) ->
     arrays = [tensor.numpy().copy("K") for tensor in op.inputs]
     scalars = context(op, "scalars", list, [])
     inputs = [
-        array.item() if slot in scalars and not array.ndim else _native(tensor, array)
+        array.item()
+        if slot in scalars and not array.ndim
+        else adapters.restored(array, tensor.device)
         for slot, (tensor, array) in enumerate(zip(op.inputs, arrays, strict=True))
     ]
-    places = _buffer_parameters(op, kernel)
+    places = buffer_parameters(kernel, op, _extras(op), eager=True)
     buffers = {name: _blank(tensor) for name, tensor in places.items()}
-    extras = _extras(op) | {name: _native(places[name], blank) for name, blank in buffers.items()}
+    extras = _extras(op) | {
+        name: adapters.restored(blank, places[name].device) for name, blank in buffers.items()
+    }
     returned = watchdog.run(lambda: call_with(kernel, op, inputs, extras), 0)
-    filled = {t.index: buffers[name] for name, t in places.items() if t.type is TensorType.OUTPUT}
-    results = [
-        array
-        for array in result_arrays(returned)
-        if not any(np.may_share_memory(array, buffer) for buffer in filled.values())
-    ]
-    if filled and len(filled) == len(op.outputs):  # beside them, a number is only a status
-        results = [array for array in results if array.ndim]
-    poisoned = {slot for slot in filled if op.outputs[slot].poisoned}
-    for slot, buffer in sorted(filled.items()):
-        results.insert(slot, buffer)
+    results = outputs_of(op, returned, zip(places.values(), buffers.values(), strict=True))
+    poisoned = {t.index for t in places.values() if t.poisoned and t.type is TensorType.OUTPUT}
     in_place = not op.outputs and op.changed_inputs
     if in_place and len(results) == len(op.changed_inputs):  # it returns what the original wrote
         for tensor, result in zip(op.changed_inputs, results, strict=True):
@@ -165,52 +152,11 @@ def _with_after(tensor: Tensor, array: Array) -> Tensor:
     return replace(tensor, after=None if same_values(tensor, after) else after)
 
 
-def _native(tensor: Tensor, array: Array) -> Any:
-    """`array` as PyTorch's, if it was recorded from there and the kernel has imported torch."""
-    torch = sys.modules.get("torch")
-    dtype = getattr(torch, dtypes.name_of(array.dtype), None) if tensor.device else None
-    if torch is None or dtype is None:
-        return array
-    bits = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
-    return torch.from_numpy(bits).view(dtype)
-
-
 def _blank(tensor: Tensor) -> Array:
     array = np.zeros(tensor.shape, tensor.dtype)
     if tensor.poisoned:
         adapters.adapter_for(array).fill(array, poison.pattern(tensor.dtype_name))
     return array
-
-
-def _buffer_parameters(op: Operator, kernel: Callable[..., Any]) -> dict[str, Tensor]:
-    """The kernel's parameters that take an output or a workspace: by name, and then in order."""
-    try:
-        parameters = inspect.signature(kernel).parameters
-    except ValueError:  # compiled code often has none
-        return {}
-    roles = {
-        name: {leaf.type for leaf in leaves(value) if isinstance(leaf, TensorRef)}
-        for name, value in op.arguments.items()
-    }
-    read = [name for name, found in roles.items() if found <= {TensorType.INPUT}]
-    taken = {*read, *(tensor.name for tensor in op.inputs), *_extras(op)}
-    places, rest = {}, []
-    for tensor in (*op.outputs, *op.workspaces):
-        usual = "out" if tensor.type is TensorType.OUTPUT else "workspace"
-        free = (n for n in (tensor.name, usual) if n in parameters and n not in taken)
-        if name := next(free, ""):
-            places[name] = tensor
-            taken.add(name)
-        else:
-            rest.append(tensor)
-    open_ = [
-        name
-        for name, p in parameters.items()
-        if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty and name not in taken
-    ]
-    given = read if any(roles.values()) else [tensor.name for tensor in op.inputs]
-    unplaced = sum(name not in parameters for name in given)
-    return places | dict(zip(open_[unplaced:], rest, strict=False))
 
 
 def _extras(op: Operator) -> dict[str, Any]:

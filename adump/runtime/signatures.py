@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from adump.kernels.interp import shapes as interp_rules
-from adump.kernels.interp.kernel import interp_with_coeff
 from adump.model.records import CallSite, TensorType
 
 
@@ -42,5 +40,5 @@ def signature_of(kernel: Callable[..., Any]) -> Signature:
         precision = recorded.details.precision if recorded.details else ""
         return Signature(recorded.type, names, keywords, recorded.roles, precision, site)
     own_name = getattr(kernel, "__name__", type(kernel).__name__)
-    op_type = interp_rules.OP_TYPE if kernel is interp_with_coeff else own_name
+    op_type = getattr(kernel, "adump_type", own_name)
     return Signature(op_type, names, keywords, {"out": TensorType.OUTPUT}, "", site)

@@ -76,9 +76,8 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
     """Raises `Unchecked` where the reference does not apply."""
     if not op.traits.computes:
         raise Unchecked("it computes nothing")
-    for tensor in op.inputs:
-        # ATen's operators have inputs that they never read, and their reference knows which.
-        if not tensor.has_data and tensor.size and not op.type.startswith("aten."):
+    for tensor in op.inputs if reference.reads_every_input else ():
+        if not tensor.has_data and tensor.size:
             raise Unchecked(f"no data for {tensor.label}" + f": {tensor.note}" * bool(tensor.note))
     if op.results and not any(tensor.has_data for tensor in op.results):
         raise Unchecked(f"no data for {op.results[0].label}")

@@ -5,6 +5,7 @@ from adump.analysis.diagnose.mismatch import Explainer
 
 # The first proposal that accounts for the errors is reported, so the more telling come first.
 EXPLAINERS: tuple[Explainer, ...] = (
+    values.by_other_packages,
     values.by_reference,
     values.never_written,
     values.out_of_range,

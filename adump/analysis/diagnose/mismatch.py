@@ -9,7 +9,7 @@ import numpy as np
 from adump.analysis.compare.elements import CheckedBlock, ElementCheck
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.location import Location, axis_word
-from adump.model.blocks import Box
+from adump.model.blocks import Box, sides_within, window
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.sources import Source
@@ -46,13 +46,8 @@ class Mismatch:
 
     def around_worst(self, elements: int) -> Box:
         """A box of up to `elements` that holds the worst element."""
-        sides = list[slice]()
-        for at, length in reversed(list(zip(self.worst, self.location.shape, strict=True))):
-            side = min(length, elements)
-            elements //= side
-            start = min(max(at - side // 2, 0), length - side)
-            sides.insert(0, slice(start, start + side))
-        return tuple(sides)
+        shape = self.location.shape
+        return window(shape, self.worst, sides_within(shape, elements))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from adump.analysis.compare.elements import CheckedBlock, ElementCheck
 from adump.analysis.diagnose.mismatch import Mismatch, Proposal, agree, predicting
-from adump.model.blocks import Box, box_shape
+from adump.model.blocks import Box, box_shape, sides_within, window
 from adump.model.dtypes import Array
 from adump.model.sources import Source
 from adump.model.tensor import Tensor
@@ -166,13 +166,9 @@ def _lines(
     shape = check.actual.shape
     span = min(shape[axis], _LOADED_ELEMENTS // 8)
     count = max(min(count, _LOADED_ELEMENTS // 8 // span), 1)
-    box = list[slice]()
-    for other in reversed(range(len(shape))):
-        side = span if other == axis else min(shape[other], count)
-        count //= 1 if other == axis else side
-        start = min(max(worst[other] - side // 2, 0), shape[other] - side)
-        box.insert(0, slice(start, start + side))
-    block = check.block(tuple(box))
+    sides = list(sides_within((*shape[:axis], 1, *shape[axis + 1 :]), count))
+    sides[axis] = span
+    block = check.block(box := window(shape, worst, sides))
     return box[axis].start, CheckedBlock(
         *(np.moveaxis(side, axis, 0).reshape(span, -1) for side in block)
     )

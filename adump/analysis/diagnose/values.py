@@ -6,9 +6,10 @@ import numpy as np
 
 from adump.analysis.compare.elements import CheckedBlock
 from adump.analysis.diagnose.mismatch import Mismatch, Proposal, agree, predicting
-from adump.model import dtypes, poison
+from adump.model import dtypes, extensions, poison
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
+from adump.model.tensor import Tensor
 
 _NARROW_FLOATS = ("float8_e4m3fn", "float8_e5m2", "float16", "float32")
 _LARGEST = dict(zip(_NARROW_FLOATS, (448.0, 57344.0, 65504.0, 3.4028234663852886e38), strict=True))
@@ -118,6 +119,14 @@ def scaled(mismatch: Mismatch) -> Iterator[Proposal]:
         return np.asarray(np.abs(block.actual - predicted) <= np.minimum(slack, block.error / 2))
 
     yield Proposal("scaled", f"scaled by {shown:.{digits}g}", fits)
+
+
+def by_other_packages(mismatch: Mismatch) -> Iterator[Proposal]:
+    """Each installed function yields a kind, a text and the array that this mistake would give."""
+    for target in extensions.installed("explanations").values():
+        for kind, text, values in extensions.load(target)(mismatch.op, mismatch.check.expected):
+            if mismatch.covers(predicted := Tensor.of(values)):
+                yield predicting(mismatch, kind, text, predicted.read)
 
 
 def by_reference(mismatch: Mismatch) -> Iterator[Proposal]:

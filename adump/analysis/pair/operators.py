@@ -11,9 +11,9 @@ from adump.model.blocks import Shape
 from adump.model.operator import ARRAY, Operator
 from adump.model.records import Status
 
-# CANN's file names have underscores in place of these.
+# Names that were read from file names have underscores in place of these.
 _SEPARATORS = str.maketrans(" ./\\", "____")
-# In msprobe's `Functional.relu.7.forward`, one extra call renumbers all that follow.
+# In names that count calls, such as `relu.7.forward`, one extra call renumbers all that follow.
 _COUNTER = re.compile(r"\.\d+(?=\.(forward|backward)$)")
 
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -86,7 +86,7 @@ class ModulePaths:
                 torch.nn.Module._call_impl = original  # type: ignore[method-assign]
 
 
-def record_modules(recorder: Recorder) -> None:
+def recording(recorder: Recorder) -> AbstractContextManager[None]:
     """Record each module's forward call as one operator, until the capture closes."""
 
     def around(
@@ -116,4 +116,4 @@ def record_modules(recorder: Recorder) -> None:
                 launch.notes += (f"part of the result was not stored: {error}",)
         return result
 
-    recorder.hooks.enter_context(ModulePaths().following(around))
+    return ModulePaths().following(around)

@@ -38,18 +38,15 @@ _REMEMBERED_NODES = 1 << 18
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"}
 
 
-def record_operators(recorder: Recorder) -> None:
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
     """Record this thread's operators, and their backward passes, until the capture closes."""
     paths = ModulePaths()
-    recorder.hooks.enter_context(paths.following())
-    recorder.hooks.enter_context(_recording(_Mode(recorder, paths)))
-
-
-@contextmanager
-def _recording(mode: "_Mode") -> Iterator[None]:
+    mode = _Mode(recorder, paths)
     mode.__enter__()  # type: ignore[no-untyped-call]
     try:
-        yield
+        with paths.following():
+            yield
     finally:
         # Closed from another thread or under a later mode, it stays and lets everything through.
         mode.closed = True

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from adump.model.blocks import Box
+from adump.model.blocks import sides_within, window
 from adump.model.dtypes import Array, Precision
 from adump.model.tensor import Tensor
 
@@ -41,20 +41,12 @@ def sample(tensor: Tensor) -> Array:
         return tensor.numpy().ravel()
     if tensor.size <= 1 << 20:  # one read costs less than many
         tensor = Tensor.of(tensor.numpy())
-    sides, room = list[int](), _SAMPLE_RUN
-    for length in reversed(tensor.shape):
-        sides.insert(0, side := min(length, room))
-        room //= side
-    runs = []
+    sides, runs = sides_within(tensor.shape, _SAMPLE_RUN), []
     for number in range(_SAMPLE_RUNS):
         # Even strides would keep hitting one column; the golden ratio scatters them.
         flat = int((number + (number * 0.618) % 1) / _SAMPLE_RUNS * tensor.size)
-        corner = np.unravel_index(flat, tensor.shape)
-        box: Box = tuple(
-            slice(start := min(int(at), length - side), start + side)
-            for at, side, length in zip(corner, sides, tensor.shape, strict=True)
-        )
-        runs.append(tensor.read(box).ravel())
+        index = [int(at) for at in np.unravel_index(flat, tensor.shape)]
+        runs.append(tensor.read(window(tensor.shape, index, sides)).ravel())
     return np.concatenate(runs)
 
 

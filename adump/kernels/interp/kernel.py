@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from adump.builders import active
+from adump.builders import active, capturing
 from adump.kernels.interp import shapes
 from adump.model import adapters, codes, threads
 from adump.model.blocks import Shape
@@ -36,7 +36,7 @@ def interp_with_coeff(
     tensors are multiplied on their device. Inside a capture the call records itself, under `name`
     if one is given.
     """
-    recorder, name = active.current(), name or "interp_with_coeff"
+    recorder, name = capturing.current_recorder(), name or "interp_with_coeff"
     covered = active.COVERED.get() == shapes.OP_TYPE
     if recorder is None or covered or not recorder.wants(shapes.OP_TYPE, name):
         return _launch(x, coefficient, out, workspace)
@@ -45,6 +45,13 @@ def interp_with_coeff(
         if out is None:
             launch.add(_tensor(result, TensorType.OUTPUT, "out", 2, shapes.OUTPUT_AXES))
     return result
+
+
+interp_with_coeff.__dict__["adump_type"] = shapes.OP_TYPE  # for a graph that runs it as a node
+
+
+def on_numpy(x: Any, coefficient: Any) -> Any:
+    return interp_with_coeff(adapters.to_numpy(x), adapters.to_numpy(coefficient))
 
 
 def _tensor(

@@ -88,7 +88,7 @@ class _Product:
         return Tensor("float64", self.shape, read)
 
 
-class InterpReference:
+class InterpReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         product = self._product(op)
         return [Expected(product.values(), self._bound(op, product))]
@@ -163,4 +163,4 @@ class InterpReference:
 
 
 def reference_for(op: Operator) -> Reference | None:
-    return InterpReference() if op.type in shapes.OP_TYPES else None
+    return InterpReference()

@@ -1,19 +1,24 @@
 """A user's plain function as a reference."""
 
 import contextlib
-import inspect
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from adump.kernels.bounds.trusted import expected_from, single, widened
-from adump.kernels.expected import Alternative, Expected, Unchecked, operator_precision, targets
-from adump.kernels.user_code.binding import call_with, result_arrays
+from adump.kernels.expected import (
+    Expected,
+    Reference,
+    Unchecked,
+    operator_precision,
+    targets,
+)
+from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
 from adump.kernels.user_code.loading import load_function
-from adump.model import adapters, digests, dtypes
+from adump.model import digests, dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
@@ -24,7 +29,7 @@ Convert = Callable[[Tensor], Array]
 
 
 @dataclass(frozen=True)
-class FunctionReference:
+class FunctionReference(Reference):
     """Runs the function in float64 for the values, and in float32 to see what rounding does."""
 
     function: Callable[..., Any] | str  # or "module:function", which any process can load
@@ -50,20 +55,22 @@ class FunctionReference:
             )
         ]
 
-    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
-        return iter(())
-
     def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
         """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
         function = load_function(self.function) if isinstance(self.function, str) else self.function
         name = getattr(function, "__name__", "function")
         inputs = [_roomy(op, convert(tensor)) for tensor in op.inputs]
         before = [_digest(array) for array in inputs]
-        buffers = _buffers(function, op, convert)
+        places = buffer_parameters(function, op, eager=False)
+        buffers = {
+            n: convert(Tensor.of(np.zeros(t.shape, t.dtype)))
+            for n, t in places.items()
+            if t.has_data
+        }
         try:
             with np.errstate(all="ignore"):
                 result = call_with(function, op, inputs, buffers)
-            returned = _in_recorded_order(op, result)
+            returned = outputs_of(op, result, ((places[name], buffers[name]) for name in buffers))
             for array in returned:
                 dtypes.name_of(array.dtype)
         except AdumpError as error:
@@ -74,12 +81,8 @@ class FunctionReference:
                 f"the reference {name} raised {type(error).__name__}: {error} "
                 f"({frame.filename}:{frame.lineno})"
             ) from error
-        filled = [buffers[t.name] for t in op.outputs if t.name in buffers]
-        returned = filled + [
-            a for a in returned if not any(adapters.overlaps(a, b) for b in filled)
-        ]
         written = {slot for slot, array in enumerate(inputs) if _digest(array) != before[slot]}
-        # Beside returning every output, writing to an input may be mere thrift with memory.
+        # A reference that returns its results may use its inputs as scratch space.
         if returned and not op.changed_inputs:
             written.clear()
         if written or not returned:
@@ -103,25 +106,3 @@ def _roomy(op: Operator, array: Array) -> Array:
     integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
     narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
     return array.astype(np.int64) if narrow else array
-
-
-def _buffers(function: Callable[..., Any], op: Operator, convert: Convert) -> dict[str, Array]:
-    """Blank arrays for the outputs and workspaces that the function cannot do without."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return {}
-    needed = {p.name for p in parameters if p.default is p.empty} - {t.name for t in op.inputs}
-    return {
-        t.name: convert(Tensor.of(np.zeros(t.shape, t.dtype)))
-        for t in (*op.outputs, *op.workspaces)
-        if t.name in needed and t.has_data
-    }
-
-
-def _in_recorded_order(op: Operator, result: Any) -> list[Array]:
-    """Results that have the outputs' names are put in the outputs' order."""
-    result, names = adapters.unpacked(result), [tensor.name for tensor in op.outputs]
-    if isinstance(result, Mapping) and set(result) == set(names):
-        result = [result[name] for name in dict.fromkeys(names)]
-    return result_arrays(result)

@@ -17,7 +17,7 @@ from adump.kernels.resizing.plan import (
     Convention,
     ResizePlan,
 )
-from adump.model.blocks import Box, box_shape
+from adump.model.blocks import Box, box_shape, window
 
 _PROBE_ELEMENTS, _PROBE_INPUTS = 1 << 12, 1 << 16
 _FEW = 64  # so few values often fit several conventions
@@ -132,8 +132,4 @@ def _around(at: tuple[int, ...], plan: ResizePlan) -> Box:
     for left, number in zip(range(len(moving), 0, -1), moving, strict=True):
         sides[number] = min(plan.shape[number], max(int(room ** (1 / left)), 1))
         room //= sides[number]
-    starts = [
-        max(min(index - side // 2, length - side), 0)
-        for index, side, length in zip(at, sides, plan.shape, strict=True)
-    ]
-    return tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
+    return window(plan.shape, at, sides)

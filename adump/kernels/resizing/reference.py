@@ -32,7 +32,7 @@ _LARGEST_BROADCAST = 1 << 26  # its size costs the dump nothing, and the referen
 _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 
-class ResizeReference:
+class ResizeReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         return [_resizing(op).expected(), *[None] * (len(op.results) - 1)]
 

@@ -1,7 +1,7 @@
 """Calling a user's function with a recorded operator's arguments."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.records import TensorType
+from adump.model.tensor import Tensor
 from adump.model.values import Member, Opaque, TensorRef, leaves, map_leaves
 
 _BUFFERS = ("out", "workspace")
@@ -124,10 +125,55 @@ def _member(function: Callable[..., Any], member: Member) -> Any:
     return member
 
 
-def result_arrays(result: Any) -> list[Array]:
-    """The arrays and numbers in what a function returned, in order."""
-    return [
+def buffer_parameters(
+    function: Callable[..., Any], op: Operator, taken: Iterable[str] = (), *, eager: bool
+) -> dict[str, Tensor]:
+    """The function's parameters that take one of the operator's outputs or workspaces.
+
+    A required parameter of the tensor's name always does. With `eager`, so does an optional one,
+    and the required ones that nothing else fills take the remaining tensors in order.
+    """
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # compiled code often has no signature
+        return {}
+    roles = {
+        name: {leaf.type for leaf in leaves(value) if isinstance(leaf, TensorRef)}
+        for name, value in op.arguments.items()
+    }
+    read = [name for name, found in roles.items() if found <= {TensorType.INPUT}]
+    free = {n: p for n, p in parameters.items() if eager or p.default is p.empty}
+    for name in (*read, *(tensor.name for tensor in op.inputs), *taken):
+        free.pop(name, None)
+    places, rest = {}, []
+    for tensor in (*op.outputs, *op.workspaces):
+        usual = "out" if tensor.type is TensorType.OUTPUT else "workspace"
+        if name := next((name for name in (tensor.name, usual) if free.pop(name, None)), ""):
+            places[name] = tensor
+        else:
+            rest.append(tensor)
+    unfilled = [
+        n for n, p in free.items() if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty
+    ]
+    given = read if any(roles.values()) else [tensor.name for tensor in op.inputs]
+    unplaced = sum(name not in parameters for name in given)
+    return places | dict(zip(unfilled[unplaced:] if eager else (), rest, strict=False))
+
+
+def outputs_of(op: Operator, result: Any, buffers: Iterable[tuple[Tensor, Array]]) -> list[Array]:
+    """What a function returned and the output buffers that it filled, in the recorded order."""
+    result, names = adapters.unpacked(result), [tensor.name for tensor in op.outputs]
+    if isinstance(result, Mapping) and set(result) == set(names):
+        result = [result[name] for name in dict.fromkeys(names)]
+    filled = {t.index: array for t, array in buffers if t.type is TensorType.OUTPUT}
+    arrays = [
         adapters.to_numpy(leaf)
-        for leaf in leaves(adapters.unpacked(result))
+        for leaf in leaves(result)
         if adapters.is_tensor(leaf) or isinstance(leaf, int | float | complex | np.generic)
     ]
+    arrays = [a for a in arrays if not any(np.may_share_memory(a, b) for b in filled.values())]
+    if filled and len(filled) == len(op.outputs):  # beside every output, a number is a status
+        arrays = [array for array in arrays if array.ndim]
+    for slot, array in sorted(filled.items()):
+        arrays.insert(slot, array)
+    return arrays

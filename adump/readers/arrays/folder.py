@@ -14,7 +14,7 @@ from adump.model.tensor import Tensor
 from adump.model.traits import Traits
 from adump.readers import payloads
 from adump.readers.arrays import npy
-from adump.readers.formats import Kind
+from adump.readers.formats import RAW
 from adump.readers.overrides import Overrides, fit_shape
 
 # How msaccucmp wants a reference named: operator, output index, microseconds since the epoch.
@@ -27,7 +27,7 @@ class _Arrays(Dump):
 
 
 def open_arrays(
-    root: Path, files: Mapping[Path, Kind], overrides: Overrides, problems: list[str]
+    root: Path, files: Mapping[Path, str], overrides: Overrides, problems: list[str]
 ) -> Dump:
     named: list[tuple[str, list[Tensor]]] = []
     references = []
@@ -36,12 +36,12 @@ def open_arrays(
         place = path.name if path == root else path.relative_to(root).as_posix()
         name = place.removesuffix(path.suffix)
         try:
-            if kind not in (Kind.NPY, Kind.RAW):
+            if kind not in ("npy", RAW):
                 prefix = "" if path == root else f"{name}/"
                 members = _members(path, kind, overrides, problems)
                 named += ((prefix + key, [tensor]) for key, tensor in members.items())
                 continue
-            if kind is Kind.RAW:
+            if kind == RAW:
                 tensor = _raw(path, overrides.dtype(name), overrides.shape(name))
                 if overrides.shape(name) is None:
                     shapeless.add(tensor.source)
@@ -61,7 +61,7 @@ def open_arrays(
         outputs = tuple(sorted(tensors, key=lambda tensor: tensor.index))
         context = Traits(shapeless=all(t.source in shapeless for t in outputs)).stored()
         ops.append(Operator(index, ARRAY, name, outputs=outputs, context=context))
-    return _Arrays(root, str(files.get(root, "folder of arrays")), ops, problems=problems)
+    return _Arrays(root, files.get(root, "folder of arrays"), ops, problems=problems)
 
 
 def _grouped(references: list[tuple[int, str, Tensor]]) -> list[tuple[str, list[Tensor]]]:
@@ -76,12 +76,10 @@ def _grouped(references: list[tuple[int, str, Tensor]]) -> list[tuple[str, list[
     return [(name, list(outputs.values())) for name, outputs in calls]
 
 
-def _members(
-    path: Path, kind: Kind, overrides: Overrides, problems: list[str]
-) -> dict[str, Tensor]:
-    if kind is Kind.NPZ:
+def _members(path: Path, kind: str, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:
+    if kind == "npz":
         return npy.read_npz(path, overrides, problems)
-    if kind is Kind.HDF5:
+    if kind == "HDF5":
         from adump.readers.arrays.hdf5 import read_hdf5
 
         return read_hdf5(path, overrides, problems)

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from adump.model.errors import AdumpError, DamageError
 from adump.model.limits import MAX_RANK
 from adump.readers import payloads
-from adump.readers.formats import NANO
+from adump.readers.cann.names import NANO
 
 _KIND = "a CANN dump"
 _MOST_TENSORS = 1 << 16

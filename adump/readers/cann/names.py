@@ -12,6 +12,7 @@ from adump.model.records import NO_ID
 from adump.readers.folders import is_inside
 from adump.readers.payloads import opened, parsing
 
+NANO = b"\x5a" * 4  # starts another container of CANN's, which is refused by name
 EXCEPTION_TYPE = "exception_info"
 OVERFLOW_TYPE = "Opdebug"
 

@@ -16,8 +16,9 @@ from adump.readers.cann import overflow
 from adump.readers.cann.header import Header, read_header
 from adump.readers.cann.names import FileName, Place
 from adump.readers.cann.statistics import read_statistics
-from adump.readers.formats import Kind
 from adump.readers.overrides import Overrides
+
+_STATISTICS = "statistics CSV"
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class _Entry:
 
 
 def open_cann(
-    root: Path, files: Mapping[Path, Kind], overrides: Overrides, problems: list[str]
+    root: Path, files: Mapping[Path, str], overrides: Overrides, problems: list[str]
 ) -> Dump:
     tree = _Tree(overrides, problems)
     for path, kind in files.items():
@@ -54,9 +55,9 @@ def open_cann(
             problems.append(str(error))
     entries = tree.entries + tree.tie_overflows()
     entries.sort(key=lambda e: (e.rank or 0, e.place.run, e.place.exceptions, e.place.step, e.time))
-    kind = Kind.CANN if Kind.CANN in files.values() else Kind.STATISTICS
+    kind = "CANN" if "CANN" in files.values() else _STATISTICS
     ops = payloads.numbered(entry.operator for entry in entries)
-    return Dump(root, str(kind), ops, problems=problems)
+    return Dump(root, kind, ops, problems=problems)
 
 
 class _Tree:
@@ -75,14 +76,14 @@ class _Tree:
             self._problems.append(str(error))
             return {}
 
-    def add(self, path: Path, kind: Kind) -> None:
+    def add(self, path: Path, kind: str) -> None:
         original, folder = path.name.removesuffix(".csv"), path.parent
         if cann_names.is_number(original):
             mapping = self._mapping(folder)
             original = mapping.get(path.name, mapping.get(original, original)).removesuffix(".csv")
         known, place = cann_names.parse_name(original), self._place_of(folder)
         name = known or FileName("Unknown")
-        if kind is Kind.STATISTICS:
+        if kind == _STATISTICS:
             fallback = name if known else replace(name, name=original)
             time = 0
             for op in read_statistics(path, fallback, place, self._problems):

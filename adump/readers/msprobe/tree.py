@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -47,7 +47,7 @@ class _Content:
     problems: list[str]
 
 
-def open_msprobe(root: Path, files: Sequence[Path], problems: list[str]) -> Dump:
+def open_msprobe(root: Path, files: Mapping[Path, str], _: object, problems: list[str]) -> Dump:
     # A long run's files would not fit in memory together, so only the latest few stay parsed.
     content_of = lru_cache(maxsize=4)(_read)
     parts, counts, about = [], [], dict[str, str]()

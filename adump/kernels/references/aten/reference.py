@@ -8,10 +8,10 @@ from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
 from adump.model.operator import Operator
 
 
-class AtenReference:
+class AtenReference(Reference):
+    reads_every_input = False  # some take only an input's shape
+
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        if not op.traits.computes:
-            raise Unchecked("it computes nothing")
         if op.traits.random:
             raise Unchecked("it is random")
         _need_torch()
@@ -38,4 +38,4 @@ def _need_torch() -> None:
 
 
 def reference_for(op: Operator) -> Reference | None:
-    return AtenReference() if op.type.startswith("aten.") else None
+    return AtenReference()

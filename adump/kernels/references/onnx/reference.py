@@ -1,10 +1,10 @@
 """An ONNX node against onnx.reference, run in float64 on the node's recorded inputs."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from adump.kernels.bounds.trusted import widened
-from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.kernels.expected import Expected, Reference, Unchecked
 from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.bounds import (
@@ -23,7 +23,7 @@ from adump.model.values import Opaque, leaves
 MAX_ELEMENTS = 1 << 28
 
 
-class OnnxReference:
+class OnnxReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         node = onnx_node.read(op)
         _refuse(op, node)
@@ -47,9 +47,6 @@ class OnnxReference:
         if len(exact) == len(op.results) == 1 and op.type in catalogue.SUMS:
             return [summed(op, node, exact[0])]
         return general(op, node, exact)
-
-    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
-        return iter(())
 
 
 def reference_for(op: Operator) -> Reference | None:

@@ -1,0 +1,46 @@
+"""The table of frameworks. It names each part as text, so a part is imported only when needed."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from adump.model import extensions
+
+
+@dataclass(frozen=True)
+class Framework:
+    package: str  # the top-level package of its tensors' classes
+    adapter: str = ""  # a module with the functions of `adapters.Adapter`
+    hooks: str = ""  # a context manager that takes a `Recorder` and records the operators
+    references: str = ""  # a function from an operator to its reference, or to None
+    prefixes: tuple[str, ...] = ()  # how the types of its operators begin
+    context_key: str | None = None  # or the key that its operators have in their `context`
+    companions: tuple[str, ...] = ()  # other packages whose versions a dump records
+
+
+BUILT_IN = {
+    "numpy": Framework("numpy", "adump.model.numpy_adapter"),
+    "torch": Framework(
+        "torch",
+        "adump.model.torch_adapter",
+        "adump.builders.torch.operators:recording",
+        "adump.kernels.references.aten.reference:reference_for",
+        prefixes=("aten.",),
+        companions=("torch_npu",),
+    ),
+    "torch-modules": Framework("torch", hooks="adump.builders.torch.modules:recording"),
+    "onnx": Framework(
+        "onnx",
+        references="adump.kernels.references.onnx.reference:reference_for",
+        context_key="onnx",
+        companions=("onnxruntime",),
+    ),
+}
+
+
+@cache
+def frameworks() -> dict[str, Framework]:
+    """adump's own, and those of other packages, each of which has all its parts in one module."""
+    return BUILT_IN | {
+        name: Framework(name, at, f"{at}:recording", f"{at}:reference_for", (f"{name}.",))
+        for name, at in extensions.installed("frameworks").items()
+    }
