@@ -50,6 +50,10 @@ class Reference(ABC):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         """One entry for each result, as `targets` assigns them; None to leave one unjudged."""
 
+    def compute(self, op: Operator) -> Sequence[Tensor | None]:
+        """Only the exact values of `expect`'s entries. It is quick, and reads no recorded output."""
+        return [entry and entry.values for entry in self.expect(op)]
+
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""
         return iter(())

@@ -55,6 +55,9 @@ class FunctionReference(Reference):
             )
         ]
 
+    def compute(self, op: Operator) -> Sequence[Tensor | None]:
+        return [*map(Tensor.of, self._run(op, widened).values())]
+
     def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
         """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
         function = load_function(self.function) if isinstance(self.function, str) else self.function

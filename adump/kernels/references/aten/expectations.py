@@ -43,6 +43,16 @@ def expectations(op: Operator) -> list[Expected | None]:
             raise Unchecked(f"it cannot be run again on the CPU: {cause}") from error
 
 
+def exact_results(op: Operator) -> list[Tensor | None]:
+    with quietly():
+        try:
+            aten_guards.check(call := AtenCall(op))
+            made = call.run(torch.float64)
+        except (*REFUSALS, AttributeError, KeyError) as error:
+            raise Unchecked(f"it cannot be run again on the CPU: {error}") from error
+    return [Tensor.of(made[t.name]) if t.name in made else None for t in op.results]
+
+
 def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
     op, chosen = call.op, call.arguments.get("dtype") or call.arguments.get("input_dtype")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
 from adump.model.operator import Operator
+from adump.model.tensor import Tensor
 
 
 class AtenReference(Reference):
@@ -18,6 +19,12 @@ class AtenReference(Reference):
         from adump.kernels.references.aten.expectations import expectations
 
         return expectations(op)
+
+    def compute(self, op: Operator) -> Sequence[Tensor | None]:
+        _need_torch()
+        from adump.kernels.references.aten.expectations import exact_results
+
+        return exact_results(op)
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         from adump.kernels.references.aten.mistakes import mistakes

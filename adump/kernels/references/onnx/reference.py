@@ -18,6 +18,7 @@ from adump.kernels.references.onnx.bounds import (
 from adump.kernels.references.onnx.calls import element_count, native, run
 from adump.model import dtypes
 from adump.model.operator import Operator
+from adump.model.tensor import Tensor
 from adump.model.values import Opaque, leaves
 
 MAX_ELEMENTS = 1 << 28
@@ -47,6 +48,12 @@ class OnnxReference(Reference):
         if len(exact) == len(op.results) == 1 and op.type in catalogue.SUMS:
             return [summed(op, node, exact[0])]
         return general(op, node, exact)
+
+    def compute(self, op: Operator) -> Sequence[Tensor | None]:
+        _refuse(op, node := onnx_node.read(op))
+        return [
+            *map(Tensor.of, run(op, node, native if op.type in catalogue.KEEP_TYPES else widened))
+        ]
 
 
 def reference_for(op: Operator) -> Reference | None:
