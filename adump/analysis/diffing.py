@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from adump.analysis.compare.tolerance import Override
+from adump.analysis.diagnosing import diagnose_faults
 from adump.analysis.pair.operators import Pair
 from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
@@ -31,7 +32,6 @@ from adump.readers import open_dump
 
 DumpOrPath = str | os.PathLike[str] | Dump
 
-MOST_DIAGNOSED = 50
 _TASK_OPS = 1000
 _TASK_BYTES = 128 << 20
 
@@ -94,7 +94,7 @@ def diff(
             errors=list(dict.fromkeys(facts.error for facts in gathered if facts.error)),
             job=job,
         )
-        _diagnose(runner, job, result)
+        diagnose_faults(runner, job, result.faults)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
     result.notes = list(_notes(result, parsed))
     return result
@@ -176,13 +176,6 @@ def _gather(
         for rank in ranks.values():
             rank.sort(key=lambda facts: facts.subject.position)
     return list(ranks.values())
-
-
-def _diagnose(runner: TaskRunner, job: Job, result: DiffResult) -> None:
-    faults = [op for op in result.faults if op.results][:MOST_DIAGNOSED]
-    calls = [(*job.parts_of(op), op) for op in faults]
-    for op, results in zip(faults, runner.map(tasks.diagnose_task, calls), strict=True):
-        op.results = results
 
 
 def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]) -> Iterator[str]:

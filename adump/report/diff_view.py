@@ -1,7 +1,7 @@
 """A diff's result as terminal text and as JSON data."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from adump.analysis.compare.comparison import Basis
@@ -80,7 +80,10 @@ def tensor_fields(tensor: TensorResult) -> Iterator[tuple[str, str]]:
         yield "where", diagnosis.where
         if diagnosis.messages:
             yield "messages", diagnosis.messages
-        yield "looks like", diagnosis.text or "none of the known mistakes fits"
+        unknown = "; ".join(filter(None, ("none of the known mistakes fits", diagnosis.pattern)))
+        yield "looks like", diagnosis.text or unknown
+        if diagnosis.limit:
+            yield "limit", diagnosis.limit
     if worst := found.worst:
         got, due = text.apart(worst.actual, worst.expected)
         times = f" ({number(worst.ratio, 3)} times the limit)" * (worst.ratio < 1e3)
@@ -117,10 +120,24 @@ def next_command(result: DiffResult, op: OpResult) -> str:
     return command("show", result.actual, op.index)
 
 
-def _in_full(result: DiffResult, op: OpResult) -> Iterator[str]:
+def _alike(faults: Sequence[OpResult]) -> dict[int | None, list[OpResult]]:
+    """The later faults that share each fault's type and explanation, by its index."""
+    groups: dict[int | None, list[OpResult]] = {}
+    for op in faults:
+        if op.diagnosis and op.diagnosis.like is not None:
+            groups.setdefault(op.diagnosis.like, []).append(op)
+    return groups
+
+
+def _in_full(result: DiffResult, op: OpResult, alike: Sequence[OpResult]) -> Iterator[str]:
     yield from text.paragraph(f"{op.verdict.upper()}  {title(op)}")
     for label, value in op_fields(op):
         yield from field(label, value)
+    if alike:
+        indices = [str(other.index) for other in alike[:_LISTED]]
+        if len(alike) > _LISTED:
+            indices.append("...")
+        yield from field("also", f"{len(alike):,} more like it: op {', '.join(indices)}")
     yield from field("next", next_command(result, op), wrap=False)
     yield ""
 
@@ -132,14 +149,18 @@ def detail(op: OpResult) -> str:
     return (op.diagnosis and op.diagnosis.text) or op.reason or wrong or paired
 
 
-def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
+def _in_brief(
+    ops: Sequence[OpResult], most: int, alike: Mapping[int | None, Sequence[OpResult]]
+) -> Iterator[str]:
     rows = [
         (
             op.verdict,
             f"({op.expected_index})" if op.index is None else op.index,
             op.name if op.rank is None else f"{op.name} (rank {op.rank})",
             op.type,
-            detail(op),
+            f"({len(alike[op.index]):,} more like it) {detail(op)}"
+            if op.index in alike
+            else detail(op),
         )
         for op in ops[:most]
     ]
@@ -150,7 +171,8 @@ def _in_brief(ops: Sequence[OpResult], most: int) -> Iterator[str]:
 
 
 def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
-    faults = result.faults
+    alike = _alike(result.faults)
+    faults = [op for op in result.faults if not op.diagnosis or op.diagnosis.like is None]
     if not faults:
         yield from text.paragraph(f"{headline(result)}  {statement(result)}")
         yield ""
@@ -158,13 +180,13 @@ def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
     sources = [op for op in inherited if op.origin is None]
     shown = (faults + sources or inherited[:1])[:_IN_FULL]
     for op in shown:
-        yield from _in_full(result, op)
+        yield from _in_full(result, op, alike.get(op.index, ()))
     unmatched = [op for op in result.ops if op.verdict is Verdict.UNMATCHED]
     if everything:
-        yield from _in_brief(result.ops, len(result.ops))
+        yield from _in_brief(result.ops, len(result.ops), {})
     else:
         for group in ((faults + sources)[_IN_FULL:], unmatched):
-            yield from _in_brief(group, _LISTED) if group else ()
+            yield from _in_brief(group, _LISTED, alike) if group else ()
     yield from _closing(result)
 
 

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from .bug import BF16, C32
@@ -14,7 +15,9 @@ COLUMNS = ("bugs", "found", "fitting", "not fitting", "unexplained", "false alar
 
 
 def measure(bug, folder):
+    start = time.process_time()
     fault = bug.diff(folder / "faulty.h5").first_fault
+    seconds = time.process_time() - start
     diagnosis = fault.diagnosis if fault is not None else None
     kind, text, where = (str(getattr(diagnosis, f, "") or "") for f in ("kind", "text", "where"))
     if fault is None:
@@ -36,17 +39,21 @@ def measure(bug, folder):
         "kind": kind,
         "text": text,
         "where": where,
+        "limit": getattr(diagnosis, "limit", ""),
+        "seconds": round(seconds, 2),
         "false_alarm": not bug.diff(folder / "mended.h5", mended=True).passed,
     }
 
 
 def show(row):
-    print(f"{row['name']}: {row['outcome']}")
+    print(f"{row['name']}: {row['outcome']} ({row['seconds']} s)")
     print(f"  truth  {row['truth']}")
     if row["kind"]:
         print(f"  adump  {row['kind']}: {row['text']}")
     if row["where"]:
         print(f"  where  {row['where']}")
+    if row["limit"]:
+        print(f"  limit  {row['limit']}")
     if row["false_alarm"]:
         print("  FALSE ALARM on the mended kernel")
 

@@ -14,6 +14,9 @@ class Diagnosis:
     kind: str = ""
     text: str = ""
     messages: str = ""  # which messages the wrong batch rows came from
+    pattern: str = ""  # with no explanation: how the wrong values relate to the right ones
+    limit: str = ""  # the limit of time, memory or count that cut the search short
+    like: int | None = None  # the first fault of the same type with the same explanation
 
 
 @dataclass(frozen=True, slots=True)

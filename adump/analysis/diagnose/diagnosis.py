@@ -1,52 +1,84 @@
-"""Saying where a tensor is wrong, and testing explanations against its data."""
+"""Saying where a tensor is wrong, and why."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from adump.analysis.compare.elements import CheckedBlock
 from adump.analysis.compare.results import Diagnosis
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.totals import Element
-from adump.analysis.diagnose.explainers import EXPLAINERS
+from adump.analysis.diagnose import patterns
+from adump.analysis.diagnose.explainers import Explainer
 from adump.analysis.diagnose.location import describe, describe_messages, locate
-from adump.analysis.diagnose.mismatch import Mismatch, Proposal
-from adump.model.blocks import Box
+from adump.analysis.diagnose.mismatch import Mismatch
+from adump.analysis.diagnose.search import Finding, Search
 from adump.model.operator import Operator
 
-_PROBE_ELEMENTS = 256
-# Rounding on top of a mistake pushes the odd element out of any prediction.
-_UNEXPLAINED_SHARE = 0.01
+MOST_SEARCHES = 50
+_MOST_IN_VAIN = 2  # searches for faults that look alike, before the rest of them are left
 
 
-def diagnose(op: Operator | None, pair: TensorPair, element: Element | None) -> Diagnosis | None:
-    """None where the case has no wrong elements to look at."""
+@dataclass
+class History:
+    """What the faults of one operator type have shown so far, which makes the next one cheap."""
+
+    searches_left: int = MOST_SEARCHES
+    causes: list[list[tuple[Explainer, str]]] = field(default_factory=list)
+    in_vain: Counter[Hashable] = field(default_factory=Counter)
+
+
+def diagnose(
+    op: Operator | None,
+    pair: TensorPair,
+    element: Element | None,
+    history: History | None = None,
+    *,
+    with_calls: bool = True,
+) -> Diagnosis | None:
+    """None where the pair has no wrong elements to look at.
+
+    Without `with_calls`, the only changes to the call that are tried are those in `history`.
+    """
     check = pair.check()
     if check is None or not (location := locate(check)).count:
         return None
     worst = element.index if element else location.first_index
     axes = check.actual.axes or check.expected.axes
     mismatch = Mismatch(op, pair, check, location, worst, axes)
-    where, messages = describe(location, axes), describe_messages(location, check)
-    probe = mismatch.around_worst(_PROBE_ELEMENTS)
-    probed = check.block(probe)
     with np.errstate(all="ignore"):
-        for explainer in EXPLAINERS:
-            for proposal in explainer(mismatch):
-                promising = (
-                    _unexplained(proposal, probe, probed) <= np.count_nonzero(probed.bad) / 4
-                )
-                if promising and _accounts(mismatch, proposal):
-                    return Diagnosis(where, proposal.kind, proposal.text, messages)
-    return Diagnosis(where, messages=messages)
+        where = patterns.outline(mismatch) or describe(location, axes)
+        found, note = _causes(mismatch, where, history or History(), with_calls)
+        return Diagnosis(
+            where,
+            kind=found[0].hypothesis.kind if found else "",
+            text="; or ".join(finding.text for finding in found),
+            messages=describe_messages(location, check),
+            pattern="" if found else patterns.describe(mismatch),
+            limit=note,
+        )
 
 
-def _unexplained(proposal: Proposal, box: Box, block: CheckedBlock) -> int:
-    return int(np.count_nonzero(block.bad & ~proposal.fits(box, block).astype(bool)))
-
-
-def _accounts(mismatch: Mismatch, proposal: Proposal) -> bool:
-    spare = int(_UNEXPLAINED_SHARE * mismatch.location.count)
-    for box in mismatch.location.boxes:
-        spare -= _unexplained(proposal, box, mismatch.check.block(box))
-        if spare < 0:
-            return False
-    return True
+def _causes(
+    mismatch: Mismatch, where: str, history: History, with_calls: bool
+) -> tuple[list[Finding], str]:
+    """The findings, and the limit that cut the search short if one did."""
+    search = Search(mismatch)
+    for cause in history.causes:
+        if found := search.again(cause):
+            return found, search.budget.note
+    spread = where if mismatch.location.is_solid else ""
+    looks = mismatch.location.shape, spread, patterns.form(mismatch)
+    if with_calls and history.searches_left <= 0:
+        return [], f"not searched: the limit of {MOST_SEARCHES} searches was reached"
+    repeated = search.windows is not None and history.in_vain[looks] >= _MOST_IN_VAIN
+    search.budget.restart()
+    found = search.run(with_calls=with_calls and not repeated)
+    if found:
+        history.causes.insert(0, [(one.explainer, one.hypothesis.text) for one in found])
+    elif repeated:
+        return [], "the call was not searched: that was in vain for earlier faults like it"
+    history.in_vain[looks] += with_calls and not found
+    history.searches_left -= with_calls
+    return found, search.budget.note

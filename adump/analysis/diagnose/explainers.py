@@ -1,19 +1,93 @@
-"""Explanations of a wrong tensor. Each module proposes; `diagnosis` tests the proposals."""
+"""Every source of hypotheses, in the order of the search."""
 
-from adump.analysis.diagnose import movement, precision, values
-from adump.analysis.diagnose.mismatch import Explainer
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
-# The first proposal that accounts for the errors is reported, so the more telling come first.
-EXPLAINERS: tuple[Explainer, ...] = (
-    values.by_other_packages,
-    values.by_reference,
-    values.never_written,
-    values.out_of_range,
-    values.signs_and_parts,
-    values.scaled,
-    movement.transposed,
-    movement.moved,
-    precision.rounded,
-    values.constant,
-    precision.noise,
+from adump.analysis.diagnose.call import Call
+from adump.analysis.diagnose.hypothesis import Hypothesis, View
+from adump.analysis.diagnose.inputs import accumulators, arguments, extents, integers, reads, terms
+from adump.analysis.diagnose.inputs import values as input_values
+from adump.analysis.diagnose.kinds import (
+    attention,
+    complex_product,
+    extremes,
+    normalisation,
+    pooling,
+    scan,
+    scatter,
+    segments,
+    sliding,
+    softmax,
+    traced,
+)
+from adump.analysis.diagnose.mismatch import Mismatch
+from adump.analysis.diagnose.output import (
+    carried,
+    known,
+    movement,
+    precision,
+    stores,
+    tiles,
+    unwritten,
+    values,
+)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    propose: Callable[[Any], Iterable[Hypothesis[Any]]]
+    changes_call: bool  # it takes a `Call`; otherwise a `Mismatch`
+    first_only: bool = False  # its later hypotheses say the same in worse words
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Explainers that compete. Of two that fit equally, the earlier is told first."""
+
+    explainers: tuple[Explainer, ...]
+    last_resort: bool = False  # its evidence is weaker, so it runs only if all else found nothing
+
+
+def _output(*proposers: Callable[[Mismatch], Iterable[Hypothesis[View]]]) -> tuple[Explainer, ...]:
+    return tuple(Explainer(one, changes_call=False, first_only=True) for one in proposers)
+
+
+def _call(*proposers: Callable[[Call], Iterable[Hypothesis[Call]]]) -> tuple[Explainer, ...]:
+    return tuple(Explainer(one, changes_call=True) for one in proposers)
+
+
+_KINDS = _call(
+    complex_product.propose,
+    softmax.propose,
+    attention.propose,
+    normalisation.propose,
+    extremes.propose,
+    scan.propose,
+    scatter.propose,
+    segments.propose,
+    pooling.propose,
+    sliding.propose,
+)
+
+# The search ends with the first stage that explains everything, so the cheap and plain come first.
+STAGES = (
+    Stage(_output(known.by_other_packages)),
+    Stage(_output(known.by_reference)),
+    Stage(_output(unwritten.poisoned)),
+    Stage(_output(unwritten.in_a_block)),
+    Stage(_output(values.signs_and_parts, precision.rounded, unwritten.unchanged)),
+    Stage((*_output(values.out_of_range, values.scaled), *_call(arguments.misread), *_KINDS)),
+    Stage(_output(values.step_after, values.offset, movement.transposed, tiles.not_interleaved)),
+    Stage(_output(tiles.within_tiles, movement.moved)),
+    Stage(_call(input_values.mapped, input_values.narrowed, input_values.fitted, reads.broadcasts)),
+    Stage((*_output(stores.misplaced, carried.not_cleared), *_call(terms.weights, reads.layouts))),
+    Stage(_call(integers.misread, extents.too_long, reads.strides, reads.indices)),
+    Stage(_call(extents.too_short, extents.tiles_alone, reads.offsets, reads.slices)),
+    Stage(_call(accumulators.narrow, accumulators.not_cleared, terms.flat_weights)),
+    Stage(_call(traced.propose)),
+    Stage(_call(reads.pitches)),
+    Stage(_call(normalisation.one_pass, scatter.races), last_resort=True),
+    Stage(_output(unwritten.anywhere), last_resort=True),
+    Stage(_output(precision.noise), last_resort=True),
 )

@@ -12,6 +12,8 @@ from adump.model.dtypes import Array
 
 _MOST_MARKS = 1 << 22  # along one axis; a longer one is marked in coarser steps
 _MOST_RUNS = 4
+_FILLED = 0.9  # a few elements of a wrong region are right by chance
+_SHORTEST_OFFSET = 1 << 15  # the first offset that a narrow integer cannot hold
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,21 @@ class Location:
     def indices(self, axis: int) -> Array:
         """The indices along `axis` that hold a wrong element."""
         return np.flatnonzero(self.marks[axis]) * _grain(self.shape[axis])
+
+    def spanned(self, box: Box) -> Array:
+        """Which elements of `box` lie among the wrong ones: along every axis, and in memory."""
+        inside, flat = np.ones(1, bool), np.zeros(1, np.int64)
+        sides = np.ix_(*(np.arange(side.start, side.stop) for side in box))
+        for at, marks, length in zip(sides, self.marks, self.shape, strict=True):
+            inside, flat = inside & marks[at // _grain(length)], flat * length + at
+        return np.asarray(inside & (flat >= self.first) & (flat <= self.last))
+
+    @property
+    def is_solid(self) -> bool:
+        """Whether the wrong elements fill one box, or one run of memory."""
+        ends = [self.indices(axis)[[0, -1]] for axis in range(len(self.shape))]
+        box = math.prod(int(last - first) + 1 for first, last in ends)
+        return self.count >= _FILLED * min(box, self.last - self.first + 1)
 
 
 def _grain(length: int) -> int:
@@ -72,7 +89,15 @@ def describe(location: Location, axes: tuple[str, ...]) -> str:
         for marks, length in zip(location.marks, shape, strict=True)
     )
     run = location.last - location.first + 1
-    if count >= 0.9 * run and (len(shape) == 1 or run < 0.97 * spanned) and run < 0.97 * size:
+    at_limit = location.first >= _SHORTEST_OFFSET and not location.first & (location.first - 1)
+    if (
+        count >= _FILLED * run
+        and at_limit
+        and location.last == size - 1
+        and run > location.first // 4
+    ):
+        return f"from flat offset 2^{location.first.bit_length() - 1} ({location.first}) on"
+    if count >= _FILLED * run and (len(shape) == 1 or run < 0.97 * spanned) and run < 0.97 * size:
         flat = "elements" if len(shape) == 1 else "in memory order, elements"
         return (
             f"{flat} {location.first}..{location.last}{_tail(location.first, location.last, size)}"
@@ -80,7 +105,9 @@ def describe(location: Location, axes: tuple[str, ...]) -> str:
     parts = [_along(location, axis, axes) for axis in range(len(shape))]
     narrow = [text for text, whole in parts if text and not whole]
     if not narrow:
-        return f"{'all over' if count > size / 2 else 'scattered over'} the tensor"
+        if count > size / 2:
+            return f"{min(100 * count // size, 99)}% of the elements, at every index of each axis"
+        return f"scattered over the tensor, in {100 * count / size:.2g}% of its elements"
     if count < spanned / 2:
         return f"scattered within {', '.join(narrow)}"
     return ", ".join(text for text, _ in parts if text)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
-from adump.analysis.diagnose.diagnosis import diagnose
+from adump.analysis.diagnose.diagnosis import History, diagnose
 from adump.analysis.pair.operators import Outline, Pair, pair
 from adump.analysis.schedule.parts import RankPart
 from adump.analysis.verdict.facts import Facts, Pairing, Subject
@@ -115,7 +115,15 @@ def gather_task(
 
 
 def diagnose_task(
-    finder: FactFinder, ours: RankPart, theirs: RankPart | None, result: OpResult
+    finder: FactFinder, faults: Sequence[tuple[RankPart, RankPart | None, OpResult]], searches: int
+) -> list[tuple[TensorResult, ...]]:
+    """The results of some faults of one type, diagnosed with at most so many full `searches`."""
+    history = History(searches)
+    return [_diagnosed(finder, *fault, history) for fault in faults]
+
+
+def _diagnosed(
+    finder: FactFinder, ours: RankPart, theirs: RankPart | None, result: OpResult, history: History
 ) -> tuple[TensorResult, ...]:
     assert result.index is not None
     assert result.against is not None
@@ -123,14 +131,15 @@ def diagnose_task(
     if theirs and result.expected_index is not None:
         partner = theirs.source.dump.ops[result.expected_index - theirs.offset]
     subject = op if result.against is Against.REFERENCE else None
-    return tuple(
-        replace(tensor, diagnosis=diagnose(subject, both, tensor.comparison.worst))
-        if tensor.comparison.mismatched
-        else tensor
-        for both, tensor in zip(
-            finder.pairs(op, partner, result.against), result.results, strict=True
-        )
-    )
+    found: list[TensorResult] = []
+    for both, tensor in zip(finder.pairs(op, partner, result.against), result.results, strict=True):
+        if tensor.comparison.mismatched:
+            # One slip often spoils several results, and one search of the call is enough.
+            first = not any(earlier.diagnosis for earlier in found)
+            diagnosis = diagnose(subject, both, tensor.comparison.worst, history, with_calls=first)
+            tensor = replace(tensor, diagnosis=diagnosis)
+        found.append(tensor)
+    return tuple(found)
 
 
 def _in_worker(task: Callable[..., R], *arguments: Any) -> R:

@@ -102,12 +102,6 @@ class InterpReference(Reference):
 
         yield mistake("conjugated", "the coefficient is conjugated", lambda c, x: (c.conj(), x))
         yield mistake("conjugated", "x is conjugated", lambda c, x: (c, x.conj()))
-        terms = np.arange(product.x.shape[1])
-        dropped = [[r] for r in terms.tolist()] + [[2, 3]] * (terms.size == 4)
-        for missing in dropped:
-            text = f"the term of reference symbol {' and '.join(map(str, missing))} is missing"
-            kept = ~np.isin(terms, missing)
-            yield mistake("dropped term", text, lambda c, x, k=kept: (c * k, x))  # type: ignore[misc]
         yield from self._other_batches(op, product, at)
 
     def _other_batches(

@@ -2,9 +2,9 @@
 
 import gc
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.kernels.expected import Expected, Reference, Unchecked
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
@@ -25,11 +25,6 @@ class AtenReference(Reference):
         from adump.kernels.references.aten.expectations import exact_results
 
         return exact_results(op)
-
-    def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
-        from adump.kernels.references.aten.mistakes import mistakes
-
-        return mistakes(op, result, at)
 
 
 def _need_torch() -> None:

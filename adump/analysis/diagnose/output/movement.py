@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from adump.analysis.compare.elements import CheckedBlock, ElementCheck
-from adump.analysis.diagnose.mismatch import Mismatch, Proposal, agree, predicting
+from adump.analysis.diagnose.hypothesis import Hypothesis, View
+from adump.analysis.diagnose.mismatch import Mismatch
 from adump.model.blocks import Box, box_shape, sides_within, window
 from adump.model.dtypes import Array
 from adump.model.sources import Source
@@ -23,11 +24,9 @@ _WITNESSES = 8
 
 def _rearranged(
     mismatch: Mismatch, kind: str, text: str, move: Callable[[Tensor], Source]
-) -> Proposal:
-    bound = mismatch.check.bound
-    return predicting(
-        mismatch, kind, text, move(mismatch.check.expected), move(bound) if bound else None
-    )
+) -> Hypothesis[View]:
+    source = move(mismatch.check.expected)
+    return Hypothesis(kind, text, lambda view: source(view.box))
 
 
 def _flat_positions(box: Box, shape: tuple[int, ...]) -> Array:
@@ -36,7 +35,7 @@ def _flat_positions(box: Box, shape: tuple[int, ...]) -> Array:
 
 
 def _loaded(mismatch: Mismatch) -> Mismatch:
-    """The scene with its expected values and bound in memory."""
+    """The same with its expected values and bound in memory."""
     check = mismatch.check
     expected, bound = (
         t and Tensor.of(replace(t, shape=check.actual.shape).numpy())
@@ -46,7 +45,7 @@ def _loaded(mismatch: Mismatch) -> Mismatch:
     return replace(mismatch, check=replace(check, expected=expected, bound=bound))
 
 
-def transposed(mismatch: Mismatch) -> Iterator[Proposal]:
+def transposed(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     shape = mismatch.location.shape
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
     if mismatch.location.count < 2 or len(long_axes) < 2:
@@ -81,7 +80,7 @@ def transposed(mismatch: Mismatch) -> Iterator[Proposal]:
         yield _rearranged(mismatch, "transposed", f"transposed: read in axis order {order}", read)
 
 
-def moved(mismatch: Mismatch) -> Iterator[Proposal]:
+def moved(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Shifts, repeats and permutations along each axis, and then through memory."""
     shape = mismatch.location.shape
     if mismatch.location.count < _FEWEST_WRONG:
@@ -108,7 +107,7 @@ _Found = Iterator[tuple[str, str, IndexMap, range]]
 
 def _through_memory(
     mismatch: Mismatch, finder: Callable[[ElementCheck, tuple[int, ...], int], _Found]
-) -> Iterator[Proposal]:
+) -> Iterator[Hypothesis[View]]:
     check, shape = mismatch.check, mismatch.location.shape
     actual, expected, bound = (
         t and Tensor.of(t.numpy().reshape(-1)) for t in (check.actual, check.expected, check.bound)
@@ -119,26 +118,24 @@ def _through_memory(
     worst = int(np.ravel_multi_index(mismatch.worst, shape))
     for kind, text, source, spared in finder(flat, (worst,), 0):
 
-        def fits(
-            box: Box, block: CheckedBlock, source: IndexMap = source, spared: range = spared
-        ) -> Array:
-            at = _flat_positions(box, shape)
-            limits = None if bound is None else bound.numpy()[source(at)]
+        def predict(view: View, source: IndexMap = source, spared: range = spared) -> Array:
+            at = _flat_positions(view.box, shape)
             edge = (at >= spared.start) & (at < spared.stop)
-            return np.asarray(agree(check, block, expected.numpy()[source(at)], limits) | edge)
+            return np.ma.masked_array(expected.numpy()[source(at)], edge)
 
-        yield Proposal(kind, text.format(along="in memory"), fits)
+        yield Hypothesis(kind, text.format(along="in memory"), predict)
 
 
-def _sparing(proposal: Proposal, axis: int, spared: range) -> Proposal:
-    """The proposal, with no claim about the indices that a shift leaves empty."""
+def _sparing(hypothesis: Hypothesis[View], axis: int, spared: range) -> Hypothesis[View]:
+    """The hypothesis, with no claim about the indices that a shift leaves empty."""
 
-    def fits(box: Box, block: CheckedBlock) -> Array:
-        at = np.arange(box[axis].start, box[axis].stop)
-        edge = ((at >= spared.start) & (at < spared.stop)).reshape(-1, *[1] * (len(box) - axis - 1))
-        return np.asarray(proposal.fits(box, block) | edge)
+    def predict(view: View) -> Array:
+        at, rank = np.arange(view.box[axis].start, view.box[axis].stop), len(view.box)
+        edge = ((at >= spared.start) & (at < spared.stop)).reshape(-1, *[1] * (rank - axis - 1))
+        values = hypothesis.predict(view)
+        return np.ma.masked_array(values, np.broadcast_to(edge, values.shape))
 
-    return replace(proposal, fits=fits) if spared else proposal
+    return replace(hypothesis, predict=predict) if spared else hypothesis
 
 
 def _gathered(tensor: Tensor, axis: int, source: IndexMap) -> Source:
@@ -227,7 +224,7 @@ def _repeats(check: ElementCheck, worst: tuple[int, ...], axis: int) -> _Found:
         return int(np.argmin(gaps))
 
     for origin in dict.fromkeys(map(best, (window, min(window, 2), 1))):
-        widths = [first - origin] * (origin < first) + [last - first + 1]
+        widths = [first - origin, last - first + 1] if origin < first else [last - first + 1]
         widths += [1 << bits for bits in range(max(last - first, 1).bit_length())]
         for width in dict.fromkeys(sorted(widths)):
             if (
@@ -266,5 +263,7 @@ def _permutations(check: ElementCheck, worst: tuple[int, ...], axis: int) -> _Fo
     source = np.arange(length)
     source[wrong[mine]] = wrong[other]
     shown = ", ".join(f"{at} holds {source[at]}" for at in wrong[:3].tolist())
-    text = f"permuted {{along}}: index {shown}{', ...' * (wrong.size > 3)}"
+    if wrong.size > 3:
+        shown += ", ..."
+    text = f"permuted {{along}}: index {shown}"
     yield "permuted", text, source.__getitem__, range(0)

@@ -1,0 +1,1 @@
+"""Changes to the call, which any reference can be asked about."""

@@ -1,0 +1,143 @@
+"""A loop over the wrong extent of an axis, in any operator: padding or the next row counted as
+data, a range left out, or each tile computed alone."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from adump.analysis.diagnose import indexing, words
+from adump.analysis.diagnose.call import Call, Operand
+from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
+from adump.analysis.diagnose.inputs.unknowns import Loaded, run_with_gaps
+from adump.model.dtypes import Array
+
+Axes = Mapping[int, int]  # for some inputs, by slot, the axis that one loop runs over
+
+
+def _loops(call: Call) -> Iterator[Axes]:
+    """Axes of one length, across the inputs that have it."""
+    seen = []
+    for operand in call.operands:
+        for axis in operand.long_axes():
+            length, rank = operand.shape[axis], len(operand.shape)
+            everyone = {
+                other.slot: min(fitting, key=lambda at: abs(len(other.shape) - at - rank + axis))
+                for other in call.operands
+                if (fitting := [at for at in other.long_axes() if other.shape[at] == length])
+            }
+            alike = {x.slot: axis for x in call.operands if x.shape == operand.shape}
+            but_first = dict(list(alike.items())[1:])
+            for axes in ({**everyone, operand.slot: axis}, alike, but_first):
+                if axes and axes not in seen:
+                    seen.append(axes)
+                    yield axes
+
+
+def _place(call: Call, axes: Axes) -> str:
+    return words.listed([f"{call.inputs[slot].name}'s axis {axis}" for slot, axis in axes.items()])
+
+
+def _length(call: Call, axes: Axes) -> int:
+    slot, axis = next(iter(axes.items()))
+    return call.inputs[slot].shape[axis]
+
+
+def _taken(call: Call, axes: Axes, chosen: Array) -> Array:
+    return call.run({slot: call.inputs[slot].values.take(chosen, at) for slot, at in axes.items()})
+
+
+def _extended(operand: Operand, axis: int, length: int, fill: str) -> Loaded:
+    along = [np.arange(side.start, side.stop) for side in operand.box]
+    own, along[axis] = len(along[axis]), np.arange(length)
+    if fill == "memory":
+        steps = zip(along, operand.memory.strides, strict=True)
+        return operand.memory.load(indexing.grid([at * step for at, step in steps]))
+    widths = [(0, length - own if at == axis else 0) for at in range(len(along))]
+    if fill == "zeros":
+        values = np.pad(operand.values, widths)
+    else:
+        values = np.pad(operand.values, widths, "edge" if fill == "edge" else "wrap")
+    return values, np.ones((), bool)
+
+
+def _cropped(call: Call, factor: float, result: Array) -> Array:
+    if result.ndim != len(call.shape):
+        raise NoPrediction
+    return np.asarray(result[tuple(slice(0, n) for n in call.shape)] * factor)
+
+
+def _longer(axes: Axes, length: int, fill: str, factor: float, call: Call) -> Array:
+    loads = {slot: _extended(call.inputs[slot], at, length, fill) for slot, at in axes.items()}
+    return run_with_gaps(call, loads, partial(_cropped, call, factor), thorough=len(axes) > 1)
+
+
+def too_long(call: Call) -> Iterator[Hypothesis[Call]]:
+    for axes in _loops(call):
+        own, place = _length(call, axes), _place(call, axes)
+        lengths = {own + 1: 0} | indexing.padded_lengths(own)
+        # A tile too many, where the loop's bound is inclusive.
+        lengths |= {(own // t + 1) * t: t for t in (8, 16, 32, 64, 128) if own % t == 0}
+        for length, tile in sorted(lengths.items()):
+            extra = length - own
+            lanes = f"{extra} lanes of padding" if extra > 1 else "one extra element"
+            up_to = f"{place} runs to {length}, not {own}"
+            up_to += f" (whole tiles of {tile})" if tile and extra > 1 else " (off by one)"
+            for fill, kind, text in (
+                ("zeros", "padding counted", f"{lanes}, loaded as zeros, count as data"),
+                ("memory", "unmasked", f"no mask: {lanes} past the end, from the next row, count"),
+                ("edge", "unmasked", f"clamped and not masked: the last counts {extra + 1} times"),
+                ("wrap", "unmasked", f"wrapped and not masked: the first {extra} count twice"),
+            ):
+                # A mean still divides by the true length.
+                for factor in (1.0, length / own) if own not in call.shape else (1.0,):
+                    predict = partial(_longer, axes, length, fill, factor)
+                    yield Hypothesis(kind, f"{text}: {up_to}", predict)
+
+
+def _shorter(axes: Axes, kept: Array, call: Call) -> Array:
+    """The elements of the output that lose their own inputs are left open."""
+    result = _taken(call, axes, np.flatnonzero(kept))
+    if result.shape == call.shape:
+        return result
+    cut = [at for at, n in enumerate(call.shape) if result.shape[at : at + 1] != (n,)]
+    if len(cut) != 1 or result.ndim != len(call.shape) or call.shape[cut[0]] != len(kept):
+        raise NoPrediction
+    if result.shape[cut[0]] != kept.sum():
+        raise NoPrediction
+    whole = np.ma.masked_array(np.zeros(call.shape, result.dtype), call.actual != 0)
+    whole[(slice(None),) * cut[0] + (kept,)] = result
+    if call.near(whole.data)[call.bad & (call.actual != 0)].sum() == 0:
+        raise NoPrediction
+    return whole
+
+
+def too_short(call: Call) -> Iterator[Hypothesis[Call]]:
+    for axes in _loops(call):
+        length, place = _length(call, axes), _place(call, axes)
+        for kept in indexing.subsets(length, call.tile_hints()):
+            text = f"elements {words.spans(~kept)} are missing{words.role(~kept)} along {place}"
+            yield Hypothesis("dropped term", text, partial(_shorter, axes, kept))
+
+
+def _alone(axes: Axes, tile: int, call: Call) -> Array:
+    at = np.arange(_length(call, axes))
+    parts = [_taken(call, axes, at[start : start + tile]) for start in at[::tile]]
+    cut = [axis for axis, n in enumerate(call.shape) if parts[0].shape[axis : axis + 1] != (n,)]
+    if len(cut) != 1 or parts[0].ndim != len(call.shape):
+        raise NoPrediction
+    return np.concatenate(parts, axis=cut[0])
+
+
+def tiles_alone(call: Call) -> Iterator[Hypothesis[Call]]:
+    for axes in _loops(call):
+        length = _length(call, axes)
+        if length not in call.shape:
+            continue
+        for tile in indexing.tiles(length, call.tile_hints()):
+            if length <= 64 * tile:
+                text = (
+                    f"each block of {tile} along {_place(call, axes)} is computed separately: "
+                    "it restarts, and no carry, sum or position passes between blocks"
+                )
+                yield Hypothesis("blocks apart", text, partial(_alone, axes, tile))

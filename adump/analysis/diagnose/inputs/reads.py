@@ -1,0 +1,287 @@
+"""An input read at wrong addresses: other strides, another index, an offset that wraps."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from adump.analysis.diagnose import indexing
+from adump.analysis.diagnose.call import Call, Operand, names, subject
+from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
+from adump.analysis.diagnose.inputs.unknowns import run_with_gaps
+from adump.analysis.diagnose.output.stores import stored
+from adump.model.blocks import Shape, c_strides
+from adump.model.dtypes import Array
+
+# From the indices along each axis of an input, and its true strides, to the offsets that are read.
+Address = Callable[[list[Array], Shape], Array]
+Group = Sequence[Operand]
+
+_MOST_PERMUTED_AXES = 5
+_MOST_PITCHES = 400
+_MOST_SLICES = 64
+_FEWEST_LOCATED = 16
+
+
+def _misread(addresses: Mapping[int, Address], call: Call) -> Array:
+    loads = {}
+    for slot, address in addresses.items():
+        operand = call.inputs[slot]
+        indices = [np.arange(side.start, side.stop) for side in operand.box]
+        loads[slot] = operand.memory.load(address(indices, operand.memory.strides))
+    return run_with_gaps(call, loads)
+
+
+def misread(kind: str, text: str, group: Group, address: Address) -> Hypothesis[Call]:
+    predict = partial(_misread, {operand.slot: address for operand in group})
+    return Hypothesis(kind, f"{subject(group)} read {text}", predict, names(group))
+
+
+def strided(strides: Shape, indices: list[Array], _: Shape) -> Array:
+    return indexing.grid([at * step for at, step in zip(indices, strides, strict=True)])
+
+
+def _remapped(axis: int, source: Array, indices: list[Array], strides: Shape) -> Array:
+    return strided(strides, [source[i] if at == axis else i for at, i in enumerate(indices)], ())
+
+
+def _through(change: Callable[[Array], Array], indices: list[Array], strides: Shape) -> Array:
+    return change(strided(strides, indices, ()))
+
+
+def layouts(call: Call) -> Iterator[Hypothesis[Call]]:
+    """The same buffer, taken to have its axes in another order."""
+    for group in call.groups():
+        shape, own = group[0].memory.shape, group[0].memory.strides
+        long = [axis for axis, n in enumerate(shape) if n > 1]
+        if any(operand.memory.strides != c_strides(shape) for operand in group):
+            text = f"as if contiguous: its strides {list(own)} are ignored"
+            yield misread("wrong stride", text, group, partial(strided, c_strides(shape)))
+        for one, other in itertools.combinations(long, 2):
+            swapped = list(own)
+            swapped[one], swapped[other] = own[other], own[one]
+            text = f"transposed: the strides of axes {one} and {other} are swapped"
+            yield misread("transposed", text, group, partial(strided, tuple(swapped)))
+        for order in itertools.permutations(long) if len(long) <= _MOST_PERMUTED_AXES else ():
+            full = [*(axis for axis in range(len(shape)) if axis not in long), *order]
+            strides = indexing.strides_in_order(shape, full)
+            if any(strides[axis] != own[axis] for axis in long) and list(order) != long:
+                text = (
+                    f"transposed, in another layout: as {[shape[at] for at in order]} in memory, "
+                    f"with strides {list(strides)} and not {list(own)}"
+                )
+                yield misread("transposed", text, group, partial(strided, strides))
+        if len(long) > 2:
+            text = f"flipped along axes {len(shape) - 2} and {len(shape) - 1} (rotated, reversed)"
+            yield misread("permuted", text, group, partial(_flipped_plane, shape))
+
+
+def _flipped_plane(shape: Shape, indices: list[Array], strides: Shape) -> Array:
+    flipped = [n - 1 - at for n, at in zip(shape[-2:], indices[-2:], strict=True)]
+    return strided(strides, [*indices[:-2], *flipped], ())
+
+
+def strides(call: Call) -> Iterator[Hypothesis[Call]]:
+    """One stride that comes of a padded length, or belongs to another tensor."""
+    others = [tensor.shape for tensor in (*call.op.outputs, *(x.memory for x in call.operands))]
+    for group in call.groups():
+        memory = group[0].memory
+        for axis in (at for at, n in enumerate(memory.shape) if n > 1):
+            for stride in indexing.likely_strides(memory.shape, memory.strides, axis, others):
+                yield from _with_stride(call, group, axis, stride)
+
+
+def pitches(call: Call) -> Iterator[Hypothesis[Call]]:
+    """Every row pitch, from the true one outwards."""
+    for group in call.groups():
+        memory = group[0].memory
+        long = [axis for axis, n in enumerate(memory.shape) if n > 1 and memory.strides[axis] > 1]
+        if long:
+            axis = min(long, key=memory.strides.__getitem__)
+            own = memory.strides[axis]
+            near = sorted(range(1, 2 * own + 64), key=lambda pitch: abs(pitch - own))
+            for pitch in near[1:_MOST_PITCHES]:
+                yield next(_with_stride(call, group, axis, pitch))
+
+
+def _with_stride(call: Call, group: Group, axis: int, stride: int) -> Iterator[Hypothesis[Call]]:
+    memory = group[0].memory
+    own = memory.strides
+    word = indexing.stride_word(len(own), axis, memory.tensor.axes)
+    text = f"with {word} of {stride}, not {own[axis]}"
+    both = (indexing.with_stride(own, axis, stride, outer_too=outer) for outer in (True, False))
+    for changed in dict.fromkeys(both):
+        yield (read := misread("wrong stride", text, group, partial(strided, changed)))
+        if memory.shape == call.shape and axis == len(own) - 2:
+            predict = partial(_also_stored, read, changed)
+            yield Hypothesis(read.kind, f"{read.text}, and the output is stored so", predict)
+
+
+def _also_stored(read: Hypothesis[Call], strides: Shape, call: Call) -> Array:
+    offsets = [np.arange(n) * step for n, step in zip(call.shape, strides, strict=True)]
+    return stored(call, read.predict(call), offsets)
+
+
+def _axis_groups(call: Call) -> Iterator[dict[Operand, int]]:
+    """Axes that one index may run over: of each input, of its like, and of all with that length."""
+    seen = []
+    for group in call.groups():
+        for axis, length in enumerate(group[0].memory.shape):
+            if length > 1:
+                seen.append(dict.fromkeys(group, axis))
+                yield seen[-1]
+    for length in dict.fromkeys(n for x in call.operands for n in x.memory.shape if n > 1):
+        shared = {
+            x: x.memory.shape.index(length) for x in call.operands if length in x.memory.shape
+        }
+        if shared not in seen:
+            yield shared
+
+
+def _along(axes: Mapping[Operand, int], kind: str, text: str, source: Array) -> Hypothesis[Call]:
+    group, (first, axis) = list(axes), next(iter(axes.items()))
+    labels, rank = first.memory.tensor.axes, len(first.shape)
+    place = f"axis {axis}" if len(set(axes.values())) == 1 else f"their axis of {len(source)}"
+    if len(labels) == rank and labels[axis]:
+        place += f" ({labels[axis]})"
+    elif axis == 0 and rank > 2:
+        place += " (the batch)"
+    addresses = {x.slot: partial(_remapped, at, source) for x, at in axes.items()}
+    text = f"{subject(group)} read along {place} {text}"
+    return Hypothesis(kind, text, partial(_misread, addresses), names(group))
+
+
+def indices(call: Call) -> Iterator[Hypothesis[Call]]:
+    """A wrong index along one axis."""
+    hints = call.tile_hints()
+    for axes in _axis_groups(call):
+        first, axis = next(iter(axes.items()))
+        for remap in indexing.remaps(first.memory.shape[axis], hints):
+            yield _along(axes, *remap)
+
+
+def slices(call: Call) -> Iterator[Hypothesis[Call]]:
+    """For each slice of the output, the slice of an input that it was really computed from."""
+    for axes in _axis_groups(call):
+        first, axis = next(iter(axes.items()))
+        length = first.shape[axis]
+        if length > _MOST_SLICES or length != first.memory.shape[axis] or length not in call.shape:
+            continue
+        runs = [
+            call.attempt({x.slot: x.values.take([at] * length, own) for x, own in axes.items()})
+            for at in range(length)
+        ]
+        if any(run is None or run.shape != call.shape for run in runs):
+            continue
+        gaps = np.nan_to_num(np.abs(np.array(runs) - call.actual) / call.scale, nan=1).clip(0, 1)
+        for out in (at for at, n in enumerate(call.shape) if n == length):
+            others = tuple(at for at in range(len(call.shape)) if at != out)
+            best = gaps.sum(axis=tuple(at + 1 for at in others)).argmin(axis=0)
+            source = np.where(call.bad.any(axis=others), best, np.arange(length))
+            moved = np.flatnonzero(source != np.arange(length))
+            shown = [f"{at} takes {source[at]}" for at in moved[:4]]
+            if moved.size > len(shown):
+                shown.append("...")
+            text = f"at wrong indices: {', '.join(shown)}"
+            if moved.size:
+                found = _along(axes, "wrong index", text, source)
+                bits = moved.size * math.log2(length)
+                yield Hypothesis(found.kind, found.text, found.predict, found.subject, 2 * bits)
+
+
+def offsets(call: Call) -> Iterator[Hypothesis[Call]]:
+    """The flat offset itself is wrong: its base, or the width of its integer."""
+    for group in call.groups():
+        memory = group[0].memory
+        size, width = memory.size, memory.tensor.dtype.itemsize
+        for shift in (-1, 1, -2, 2, -4, 4, -8, 8) if size > 8 else ():
+            text = f"at an offset of {shift:+} elements: shifted in memory"
+            yield misread("shifted", text, group, partial(_through, partial(np.add, shift)))
+        if len(memory.shape) > 1:
+            for tile in indexing.tiles(size)[:12]:
+                text = f"at offset % {tile}: the tile's offset is missing, so the first is reused"
+                yield misread("repeated", text, group, partial(_through, partial(_wrap, tile, 0)))
+        for bits in range(7, size.bit_length()):
+            limit = 1 << bits
+            counts = {bits: "elements", bits + 1: "halves of complex numbers"}
+            counts = counts if group[0].values.dtype.kind == "c" else {bits: "elements"}
+            counts[bits + width.bit_length() - 1] = "bytes"
+            held = [f" ({n}-bit, in {what})" for n, what in counts.items() if n in (8, 16, 32)]
+            text = f"through an offset that overflows and wraps at {limit} elements{''.join(held)}"
+            yield misread(
+                "offset overflow", text, group, partial(_through, partial(_wrap, limit, 0))
+            )
+            if any(n in (15, 31) for n in counts):
+                text = f"through a signed offset that overflows from element {limit} on"
+                wrap = partial(_through, partial(_wrap, 2 * limit, limit))
+                found = misread("offset overflow", f"{text}, and reads outside it", group, wrap)
+                yield Hypothesis(found.kind, found.text, partial(_past, group[0].slot, limit))
+                yield found
+        for name, digits in (("float16", 11), ("float32", 24)):
+            if size > 1 << digits:
+                text = f"through an offset that is rounded to {name}"
+                yield misread(
+                    "offset overflow", text, group, partial(_through, partial(_via, name))
+                )
+
+
+def _wrap(modulus: int, lowest: int, offsets: Array) -> Array:
+    return (offsets + lowest) % modulus - lowest
+
+
+def _via(name: str, offsets: Array) -> Array:
+    return np.nan_to_num(offsets.astype(name), posinf=-1).astype(np.int64)
+
+
+def _past(slot: int, limit: int, call: Call) -> Array:
+    """What lies before a buffer is unknown, but just the elements that read it must be wrong."""
+    operand = call.inputs[slot]
+    if not operand.floating:
+        raise NoPrediction
+    indices = [np.arange(side.start, side.stop) for side in operand.box]
+    offsets = strided(operand.memory.strides, indices, ())
+    surely, maybe = (
+        np.isnan(call.run({slot: np.where(beyond, np.nan, operand.values)}))
+        for beyond in (offsets.min(axis=-1, keepdims=True) >= limit, offsets >= limit)
+    )
+    if min(surely.sum(), (~maybe).sum()) < _FEWEST_LOCATED or call.bad[surely].mean() < 0.9:
+        raise NoPrediction
+    return np.where(maybe, call.actual, call.expected)
+
+
+def broadcasts(call: Call) -> Iterator[Hypothesis[Call]]:
+    """A vector that is indexed by another axis of the output than its own."""
+    for group in call.groups():
+        shape = group[0].shape
+        if sum(n > 1 for n in shape) != 1 or not all(x.floating for x in group):
+            continue
+        if len(call.shape) > 1 and max(shape) in call.shape:
+            for axis in (at for at, n in enumerate(call.shape) if n > 1):
+                text = f"{subject(group)} indexed by axis {axis} of the output: broadcast wrongly"
+                predict = partial(_broadcast, [x.slot for x in group], axis)
+                yield Hypothesis("wrong broadcast", text, predict, names(group))
+            if len(group) == 1:
+                text = f"{subject(group)} indexed by the flat offset modulo its length"
+                yield Hypothesis(
+                    "wrong broadcast", text, partial(_broadcast, [group[0].slot], None)
+                )
+
+
+def _broadcast(slots: list[int], axis: int | None, call: Call) -> Array:
+    """For inputs that act on each element alone, as a bias and a scale do."""
+    zeros = {slot: 0 * call.inputs[slot].values for slot in slots}
+    total = base = call.run(zeros)
+    length = call.inputs[slots[0]].memory.size
+    if axis is None:
+        at = np.arange(base.size).reshape(base.shape) % length
+    else:
+        side = call.box[axis]
+        at = np.arange(side.start, side.stop).reshape(-1, *[1] * (base.ndim - axis - 1))
+    for slot in slots:
+        values, _ = call.inputs[slot].memory.load(at)
+        total = total + (call.run({**zeros, slot: zeros[slot] + 1}) - base) * values
+    if call.near(total).all():
+        return total
+    return np.ma.masked_array(total, np.broadcast_to(at >= length, total.shape))

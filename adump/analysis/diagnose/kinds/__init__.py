@@ -1,0 +1,1 @@
+"""The slips of each kind of operator. A kind is known by its values, never by its name."""

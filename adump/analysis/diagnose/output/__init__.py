@@ -1,0 +1,1 @@
+"""Mistakes that show in the output alone, so they need no reference."""

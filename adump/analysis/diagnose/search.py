@@ -1,0 +1,181 @@
+"""Testing hypotheses stage by stage, and choosing among those that hold."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from adump.analysis.diagnose import budget as limits
+from adump.analysis.diagnose.budget import Budget, OutOfTime
+from adump.analysis.diagnose.call import Call
+from adump.analysis.diagnose.explainers import STAGES, Explainer
+from adump.analysis.diagnose.fit import Fit, is_promising, measure, prediction
+from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
+from adump.analysis.diagnose.mismatch import Mismatch
+from adump.analysis.diagnose.windows import Windows
+
+# Thousands of changes to a call are tried, so one must be this unlikely to fit by chance.
+_LEAST_EVIDENCE_BITS = 16.0
+_FEWEST_LOCAL = 16  # wrong elements, for a change that is made in only a part of the output
+_MOST_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A hypothesis that holds."""
+
+    explainer: Explainer
+    hypothesis: Hypothesis[Any]
+    fit: Fit
+
+    @property
+    def is_local(self) -> bool:
+        return self.explainer.changes_call and self.fit.is_local(self.hypothesis.spare)
+
+    @property
+    def doubt(self) -> int:
+        """A cause that predicts every element goes before one that leaves some out."""
+        return self.is_local + (self.fit.claimed < self.fit.wrong)
+
+    @property
+    def text(self) -> str:
+        if self.is_local:
+            return f"{self.hypothesis.text} (only in the part that is wrong)"
+        return self.hypothesis.text
+
+
+class Search:
+    """The search for the cause of one wrong tensor."""
+
+    def __init__(self, mismatch: Mismatch) -> None:
+        self.mismatch, self.budget = mismatch, Budget()
+        op, reference = mismatch.op, mismatch.pair.reference
+        self.windows = Windows(mismatch, op, reference, self.budget) if op and reference else None
+
+    def again(self, earlier: Iterable[tuple[Explainer, str]]) -> list[Finding]:
+        """Test only what explained an earlier fault: each explainer, and the text that it gave."""
+        found: list[Finding] = []
+        with contextlib.suppress(OutOfTime):
+            for explainer, text in earlier:
+                found += self._test(explainer, only=text)
+        return self._confirmed([one for one in found if one.fit.is_close(self.mismatch.unit)])
+
+    def run(self, *, with_calls: bool) -> list[Finding]:
+        """The causes that fit best. It ends with the first stage that leaves only rounding."""
+        found: list[Finding] = []
+        for stage in STAGES:
+            if stage.last_resort and (found or self.budget.note):
+                break
+            for explainer in stage.explainers:
+                if explainer.changes_call and (not with_calls or self.budget.note):
+                    continue
+                try:
+                    for finding in self._test(explainer):
+                        found.append(finding)
+                except OutOfTime:
+                    self.budget.note = f"the search stopped at its limit of {limits.SECONDS:g} s"
+            if any(self._settles(finding) for finding in found):
+                if best := self._confirmed(found):
+                    return best
+                found.clear()
+        return self._confirmed(found)
+
+    def _settles(self, finding: Finding) -> bool:
+        return finding.fit.is_close(self.mismatch.unit) and not finding.is_local
+
+    @cached_property
+    def _call(self) -> Call | None:
+        call = self.windows.first() if self.windows else None
+        if self.windows and not call:
+            most = limits.MOST_ELEMENTS
+            self.budget.note = f"the call was not searched: it cannot be cut to {most:,} elements"
+        return call
+
+    def _test(self, explainer: Explainer, only: str = "") -> Iterator[Finding]:
+        view = self._call if explainer.changes_call else self.mismatch.view
+        if view is None:
+            return
+        settled = set()
+        with contextlib.suppress(NoPrediction):
+            for hypothesis in explainer.propose(view if explainer.changes_call else self.mismatch):
+                key = hypothesis.kind, hypothesis.subject
+                if key in settled or (only and hypothesis.text != only):
+                    continue
+                if explainer.changes_call:
+                    self.budget.check()
+                predicted = prediction(hypothesis, view)
+                if not predicted or not (hypothesis.bound or is_promising(view, *predicted)):
+                    continue
+                fit = measure(hypothesis, view, *predicted, self.mismatch.location)
+                if self._holds(finding := Finding(explainer, hypothesis, fit)):
+                    yield finding
+                    if only or (explainer.first_only and self._settles(finding)):
+                        return
+                    # A small window may not tell two sizes of tile apart, but the whole will.
+                    if self._settles(finding) and not finding.doubt and self._is_whole(view):
+                        settled.add(key)
+
+    def _is_whole(self, view: View) -> bool:
+        return view.actual.size == self.mismatch.check.actual.size
+
+    def _holds(self, finding: Finding) -> bool:
+        fit, hypothesis = finding.fit, finding.hypothesis
+        if not fit.holds(hypothesis.spare, self.mismatch.unit):
+            return False
+        if not finding.explainer.changes_call:
+            return True
+        if finding.is_local:
+            # Any input read as zero would explain a block of zeros.
+            varied = self.mismatch.wrong.actual != self.mismatch.wrong.actual[0]
+            if fit.wrong < _FEWEST_LOCAL or not (self.mismatch.location.is_solid and varied.any()):
+                return False
+        return fit.evidence >= _LEAST_EVIDENCE_BITS + hypothesis.freedom
+
+    def _confirmed(self, found: list[Finding]) -> list[Finding]:
+        """The best that also holds on the whole tensor, and those that fit as well."""
+        unit, kept = self.mismatch.unit, dict[tuple[str, str], Finding]()
+        self.budget.restart()
+        left = list(found)
+        while left and not kept:
+            best = min(left, key=lambda f: (not f.fit.is_close(unit), f.doubt, f.fit.misfit))
+            tied = [f for f in left if f.doubt == best.doubt and f.fit.ties_with(best.fit, unit)]
+            left = [finding for finding in left if not any(finding is other for other in tied)]
+            for finding in tied:
+                key = finding.hypothesis.kind, finding.hypothesis.subject
+                if key not in kept and len(kept) < _MOST_TOLD and (whole := self._whole(finding)):
+                    kept[key] = whole
+        least = min((finding.doubt for finding in kept.values()), default=0)
+        return [finding for finding in kept.values() if finding.doubt == least]
+
+    def _whole(self, finding: Finding) -> Finding | None:
+        """The finding with its fit on the whole tensor, if it holds there."""
+        hypothesis, location = finding.hypothesis, self.mismatch.location
+        views: Iterable[View]
+        if finding.explainer.changes_call:
+            assert self.windows is not None
+            assert self._call is not None
+            if self._is_whole(self._call):
+                return finding
+            views = self.windows.all()
+        elif self.mismatch.in_view:
+            return finding
+        else:
+            views = map(self.mismatch.view_of, location.boxes)
+        fit, seen = Fit(), 0
+        try:
+            for view in views:
+                if not (predicted := prediction(hypothesis, view)):
+                    return None
+                fit += measure(hypothesis, view, *predicted, location)
+                seen += view.actual.size
+                if fit.missed + fit.spoilt_inside > hypothesis.spare * location.count:
+                    return None
+        except OutOfTime:
+            if not fit.wrong:
+                self.budget.note = "a cause that fits a window could not be confirmed in time"
+                return None
+            share = seen / self.mismatch.check.actual.size
+            self.budget.note = f"time ran out when {share:.0%} of the output had confirmed this"
+        whole = Finding(finding.explainer, hypothesis, fit)
+        return whole if self._holds(whole) else None
