@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adump.model import dtypes
 from adump.model.dtypes import Precision
@@ -30,6 +30,8 @@ class Expected:
     values: Tensor
     bound: Tensor | None = None
     input: int | None = None
+    finding: str = ""  # how the errors are too large as a whole, though each may pass
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +53,8 @@ class Reference(ABC):
         """One entry for each result, as `targets` assigns them; None to leave one unjudged."""
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
-        """Only the exact values of `expect`'s entries. It is quick, and reads no recorded output."""
-        return [entry and entry.values for entry in self.expect(op)]
+        """Only the exact values of `expect`'s entries, which is quicker."""
+        return [entry.values if entry else None for entry in self.expect(op)]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""
@@ -102,3 +104,13 @@ def operator_precision(op: Operator, result: Tensor | None = None) -> Precision 
     if op.precision:
         found.append(dtypes.precision(op.precision))
     return max(found, key=lambda precision: precision.unit, default=None)
+
+
+def working_precision(op: Operator, result: Tensor) -> Precision:
+    """What a kernel may compute a floating result in: as `operator_precision`, but by its inputs.
+
+    So a narrow output buys one final rounding, and no more.
+    """
+    if found := operator_precision(replace(op, outputs=())):
+        return found
+    return dtypes.precision(result.dtype_name if result.dtype.itemsize > 1 else "float32")

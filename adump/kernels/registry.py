@@ -1,32 +1,49 @@
 """Which reference judges which operator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from adump.kernels.catalogue import aliases, own_operator
 from adump.kernels.expected import Reference
-from adump.kernels.references.function import FunctionReference
+from adump.kernels.references.function import FunctionReference, Options
 from adump.kernels.user_code.loading import absolute, load_function, spec_of
 from adump.model import extensions
 from adump.model.errors import invalid
 from adump.model.frameworks import frameworks
 from adump.model.operator import Operator
+from adump.model.validation import integer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _registered: dict[str, Reference] = {}
 
 
-def reference(op_type: str) -> Callable[[F], F]:
+def reference(
+    op_type: str,
+    *,
+    unordered: int | Sequence[int] = (),
+    axis: int = -1,
+    predicate: bool = False,
+) -> Callable[[F], F]:
     """Register a function as the reference for an operator type.
 
     It is called with the recorded inputs, floating ones in float64 or complex128, and with the
     other arguments that it names. It returns the outputs.
+
+    `unordered` gives the positions of outputs whose order along `axis` is free; they move together.
+    A `predicate` also takes the recorded `outputs`, and returns whether they are right.
     """
     if not isinstance(op_type, str):
         raise invalid("the operator type", op_type, 'a string, as in @adump.reference("MyOp")')
 
+    positions = unordered if isinstance(unordered, Sequence) else [unordered]
+    options = Options(
+        tuple(integer("a position in unordered", at, 0) for at in positions), axis, predicate
+    )
+
     def register(function: F) -> F:
+        if options != Options():  # on the function, so that they hold however it is named
+            function.__dict__["adump_options"] = options
         _registered[op_type] = FunctionReference(function)
         return function
 

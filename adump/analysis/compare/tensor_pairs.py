@@ -38,6 +38,8 @@ class TensorPair:
     bound: Tensor | None = None
     reference: Reference | None = None
     position: int = 0  # among the operator's results
+    finding: str = ""  # see `Expected`
+    notes: tuple[str, ...] = ()
 
     def check(self) -> ElementCheck | None:
         """None unless both sides have data of one shape."""
@@ -63,7 +65,12 @@ class TensorPair:
             if self.reference:  # a reference's type is always wider, which is not worth a note
                 notes = tuple(note for note in found.notes if not isinstance(note, MixedTypes))
                 found = replace(found, notes=notes)
-            if told := tuple(side.note for side in (a, e) if side.note and side.has_data):
+            if self.finding and not self.override:
+                found = replace(found, passed=False, reason=self.finding)
+            if told := (
+                *self.notes,
+                *(side.note for side in (a, e) if side.note and side.has_data),
+            ):
                 found = replace(found, notes=found.notes + told)
         else:
             found = Comparison(False, Basis.STRUCTURE, reason="missing" if e else "not expected")
@@ -87,8 +94,20 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
     for position, (actual, expected) in enumerate(zip(judged, expectations, strict=True)):
         if expected and actual:
             label = actual.label + " after" * (actual not in op.outputs)
-            limits = override, operator_precision(op, actual), expected.bound
-            pairs.append(TensorPair(label, actual, expected.values, *limits, reference, position))
+            pairs.append(
+                TensorPair(
+                    label,
+                    actual,
+                    expected.values,
+                    override,
+                    declared=operator_precision(op, actual),
+                    bound=expected.bound,
+                    reference=reference,
+                    position=position,
+                    finding=expected.finding,
+                    notes=expected.notes,
+                )
+            )
         elif expected:
             pairs.append(TensorPair(f"output {position}", None, expected.values))
     return pairs + [

@@ -1,4 +1,4 @@
-"""How much error rounding can explain."""
+"""The default tolerance between two tensors, and the magnitude that it follows."""
 
 import math
 
@@ -9,8 +9,9 @@ from adump.model.dtypes import Array, Precision
 from adump.model.tensor import Tensor
 
 _SAMPLE_RUNS, _SAMPLE_RUN = 32, 256
-# Masks and fill values: a few huge numbers, far above everything else.
-_MASK_FROM, _MASK_GAP, _MASK_BINS = 9e3, 32, 8
+# Masks and fill values are a few large numbers, well above everything else. Most are past
+# MASK_FROM, but some models use -100.
+MASK_FROM, _SMALLEST_MASK, _MASK_GAP, _MASK_BINS = 9e3, 50, 4, 12
 
 
 def dot_error(terms: int, unit: float, complex_: bool = False) -> float:
@@ -23,15 +24,15 @@ def dot_error(terms: int, unit: float, complex_: bool = False) -> float:
     return (math.sqrt(2) if complex_ else 1) * min(strict, 8 * math.sqrt(count) * unit)
 
 
-def default_tolerance(precision: Precision, terms: int = 4096) -> tuple[float, float]:
-    """rtol, and atol as a share of the typical magnitude, for sums of up to `terms`.
+def default_tolerance(precision: Precision) -> tuple[float, float]:
+    """rtol, and atol as a share of the typical magnitude.
 
-    Wide types accumulate in their own precision, so the order of a sum matters. Narrow ones
-    accumulate in float32 and round once or twice.
+    Wide types accumulate in their own precision, and 512 units let a sum of 4,096 terms change its
+    order. Narrow ones accumulate in float32 and round once or twice.
     """
     if precision.bits <= 8:
         return 2 * precision.unit, 0.0
-    units = 4 if precision.bits < 32 else min(max(8 * math.sqrt(terms), 32), 512)
+    units = 4 if precision.bits < 32 else 512
     return units * precision.unit, units * precision.unit
 
 
@@ -51,23 +52,28 @@ def sample(tensor: Tensor) -> Array:
 
 
 def typical_magnitude(tensor: Tensor) -> float:
-    """The lower median of the distinct finite magnitudes, leaving out zero and mask values."""
+    """The median finite magnitude, leaving out zeros and masks.
+
+    It is taken of all values and of the distinct ones, and the lower counts. So neither one large
+    value that is common nor many large values that are rare can set it.
+    """
     with np.errstate(all="ignore"):
         values = sample(tensor)
         wide = np.complex128 if "complex" in tensor.dtype_name else np.float64
-        sizes = np.unique(np.abs(values.astype(wide)))
-        sizes = sizes[np.isfinite(sizes)]
+        every = np.sort(np.abs(values.astype(wide)))
+        sizes = np.unique(every := every[np.isfinite(every)])
         sampled = sizes.size and values.size < tensor.size
-        if sampled and sizes[0] >= _MASK_FROM and _clustered(sizes):
+        if sampled and sizes[0] >= MASK_FROM and _clustered(sizes):
             return 0.0  # the sample may have met nothing but the mask
-        if sizes.size > 1 and sizes[-1] >= _MASK_FROM:
-            gaps = (sizes[1:] >= _MASK_FROM) & (sizes[1:] / _MASK_GAP > sizes[:-1])
-            for cut in np.flatnonzero(gaps) + 1:
-                if _clustered(sizes[cut:]):
-                    sizes = sizes[:cut]
-                    break
-    sizes = sizes[sizes > 0]
-    return float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0
+        gaps = (sizes[1:] >= _SMALLEST_MASK) & (sizes[1:] / _MASK_GAP > sizes[:-1])
+        for cut in np.flatnonzero(gaps & ((sizes[:-1] > 0) | (sizes[1:] >= MASK_FROM))) + 1:
+            if _clustered(sizes[cut:]):
+                every, sizes = every[every < sizes[cut]], sizes[:cut]
+                break
+    medians = [
+        side[(side.size - 1) // 2] for side in (every[every > 0], sizes[sizes > 0]) if side.size
+    ]
+    return float(min(medians, default=0))
 
 
 def _clustered(sizes: Array) -> bool:

@@ -4,11 +4,13 @@ It shares no arithmetic with the kernel: each term is multiplied out on its own,
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from adump.kernels.bounds.allowance import Arithmetic
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.rounded import with_known_bound
 from adump.kernels.bounds.tolerances import dot_error
 from adump.kernels.expected import (
     Alternative,
@@ -16,7 +18,7 @@ from adump.kernels.expected import (
     Reference,
     Unchecked,
     Violation,
-    operator_precision,
+    working_precision,
 )
 from adump.kernels.interp import shapes
 from adump.model import dtypes
@@ -91,7 +93,19 @@ class _Product:
 class InterpReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         product = self._product(op)
-        return [Expected(product.values(), self._bound(op, product))]
+        expected = Expected(product.values(), self._bound(op, product))
+        if expected.bound is None:
+            return [expected]
+        result = op.results[0]
+        if result.dtype.itemsize < min(product.x.dtype.itemsize, 8) and not op.precision:
+            raise Violation(f"its {result.label} is {result.dtype_name}, narrower than x")
+        how = Arithmetic(
+            Kind.PRODUCT,
+            working_precision(op, result),
+            dtypes.precision(result.dtype_name),
+            product.x.shape[1],
+        )
+        return [with_known_bound(expected, result, how)]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         product = self._product(op)
@@ -156,10 +170,7 @@ class InterpReference(Reference):
         result = op.results[0] if op.results else None
         if result is None or not dtypes.is_floating(result.dtype_name):
             return None
-        stored = dtypes.precision(result.dtype_name)
-        # The output has x's dtype, so a narrower one must not buy itself a wider bound.
-        computed = operator_precision(replace(op, outputs=())) or stored
-        return product.bound(computed, min(stored, computed, key=lambda found: found.unit))
+        return product.bound(working_precision(op, result), dtypes.precision(result.dtype_name))
 
 
 def reference_for(op: Operator) -> Reference | None:

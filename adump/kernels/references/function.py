@@ -2,40 +2,62 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from adump.kernels.bounds.trusted import expected_from, single, widened
+from adump.kernels.bounds.allowance import Arithmetic
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.orders import kernel_order
+from adump.kernels.bounds.rounded import Runs, rounded
+from adump.kernels.bounds.sensitivity import Arrays, Nudge
 from adump.kernels.expected import (
     Expected,
     Reference,
     Unchecked,
-    operator_precision,
+    Violation,
     targets,
+    working_precision,
 )
+from adump.kernels.references.inputs import Convert, nudged, single, widened
 from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
 from adump.kernels.user_code.loading import load_function
 from adump.model import digests, dtypes
 from adump.model.dtypes import Array
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import AdumpError, Caveat, DamageError
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 from adump.model.values import Opaque, leaves
 
-Convert = Callable[[Tensor], Array]
+_BY_PREDICATE = Caveat("a predicate judged its outputs, and no values were compared")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `@adump.reference` was told. It is kept on the function, as `adump_options`."""
+
+    unordered: tuple[int, ...] = ()
+    axis: int = -1
+    predicate: bool = False
 
 
 @dataclass(frozen=True)
 class FunctionReference(Reference):
-    """Runs the function in float64 for the values, and in float32 to see what rounding does."""
+    """Runs the function in float64 for the values, and again to see what rounding can do."""
 
     function: Callable[..., Any] | str  # or "module:function", which any process can load
 
+    @property
+    def _loaded(self) -> Callable[..., Any]:
+        return load_function(self.function) if isinstance(self.function, str) else self.function
+
     def expect(self, op: Operator) -> Sequence[Expected | None]:
+        options: Options = getattr(self._loaded, "adump_options", Options())
         try:
+            if options.predicate:
+                return self._by_predicate(op)
             exact = self._run(op, widened)
         except DamageError:
             raise
@@ -43,46 +65,74 @@ class FunctionReference(Reference):
             if any(isinstance(leaf, Opaque) for leaf in leaves(op.arguments)):
                 raise Unchecked(f"an argument was not stored, and {error}") from error
             raise
-        trusted: dict[tuple[bool, int], Array] = {}
-        if operator_precision(op):
-            with contextlib.suppress(AdumpError):  # if it needs float64, the floor has to do
-                trusted = self._run(op, single)
+        arrange = _arrangement(op, exact, options)
+
+        def in_float32() -> Arrays:
+            with contextlib.suppress(AdumpError):  # it may need float64
+                return arrange(self._run(op, single))
+            return {}
+
+        def with_nudge(nudge: Nudge) -> Arrays:
+            return arrange(self._run(op, nudged(nudge)))
+
+        runs = Runs(op.inputs, arrange(exact), with_nudge, in_float32)
         bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
         return [
-            replace(expected_from(op, target, values, trusted.get(key)), input=entry.input)
-            for (key, values), entry, target in zip(
-                exact.items(), bare, targets(op, bare), strict=True
-            )
+            replace(_expected(op, runs, key, target), input=entry.input)
+            for key, entry, target in zip(exact, bare, targets(op, bare), strict=True)
         ]
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
         return [*map(Tensor.of, self._run(op, widened).values())]
 
+    def _by_predicate(self, op: Operator) -> list[Expected]:
+        inputs, outputs = ([*map(widened, side)] for side in (op.inputs, op.results))
+        name, answer = self._name, self._call(op, inputs, {"outputs": outputs})
+        if not isinstance(answer, bool | np.bool):
+            raise AdumpError(
+                f"the predicate {name} must return True or False, not a {type(answer).__name__}"
+            )
+        if not answer:
+            raise Violation(f"the predicate {name} refuses its outputs")
+        return [Expected(tensor, notes=(_BY_PREDICATE,)) for tensor in op.results]
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._loaded, "__name__", "function")
+
+    def _call(self, op: Operator, inputs: list[Array], extras: Mapping[str, Any]) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return call_with(self._loaded, op, inputs, extras)
+        except AdumpError as error:
+            raise AdumpError(
+                f"the reference {self._name} does not fit {op.type}: {error}"
+            ) from error
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise AdumpError(
+                f"the reference {self._name} raised {type(error).__name__}: {error} "
+                f"({frame.filename}:{frame.lineno})"
+            ) from error
+
     def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
         """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
-        function = load_function(self.function) if isinstance(self.function, str) else self.function
-        name = getattr(function, "__name__", "function")
         inputs = [_roomy(op, convert(tensor)) for tensor in op.inputs]
         before = [_digest(array) for array in inputs]
-        places = buffer_parameters(function, op, eager=False)
+        places = buffer_parameters(self._loaded, op, eager=False)
         buffers = {
             n: convert(Tensor.of(np.zeros(t.shape, t.dtype)))
             for n, t in places.items()
             if t.has_data
         }
+        result = self._call(op, inputs, buffers)
         try:
-            with np.errstate(all="ignore"):
-                result = call_with(function, op, inputs, buffers)
             returned = outputs_of(op, result, ((places[name], buffers[name]) for name in buffers))
             for array in returned:
                 dtypes.name_of(array.dtype)
         except AdumpError as error:
-            raise AdumpError(f"the reference {name} does not fit {op.type}: {error}") from error
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
             raise AdumpError(
-                f"the reference {name} raised {type(error).__name__}: {error} "
-                f"({frame.filename}:{frame.lineno})"
+                f"the reference {self._name} does not fit {op.type}: {error}"
             ) from error
         written = {slot for slot, array in enumerate(inputs) if _digest(array) != before[slot]}
         # A reference that returns its results may use its inputs as scratch space.
@@ -95,9 +145,50 @@ class FunctionReference(Reference):
         if not (returned or written or op.outputs):
             written = set(range(len(inputs)))  # neither changed anything, and that is the check
         if not (returned or written):
-            raise AdumpError(f"the reference {name} returned no array for {op.type}")
+            raise AdumpError(f"the reference {self._name} returned no array for {op.type}")
         found = {(False, position): array for position, array in enumerate(returned)}
         return found | {(True, slot): inputs[slot] for slot in sorted(written)}
+
+
+def _expected(op: Operator, runs: Runs, key: Hashable, result: Tensor | None) -> Expected:
+    exact = runs.exact[key]
+    if result is None or not result.has_data or result.shape != exact.shape:
+        return Expected(Tensor.of(exact))
+    if not dtypes.is_floating(result.dtype_name):
+        # Quantising in float32 rightly lands a few elements on the other side of a step.
+        if not np.array_equal(given := result.numpy(), exact):
+            other = runs.trusted_results.get(key, exact)
+            exact = np.where(given == other, other, exact) if other.shape == exact.shape else exact
+        return Expected(Tensor.of(exact))
+    computed, terms = working_precision(op, result), runs.longest_sum(key)
+    how = Arithmetic(Kind.UNKNOWN, computed, dtypes.precision(result.dtype_name), terms)
+    return rounded(runs, key, result, how)
+
+
+def _arrangement(
+    op: Operator, exact: Mapping[Any, Array], options: Options
+) -> Callable[[Mapping[Any, Array]], Arrays]:
+    """A function that puts the unordered results of any run in the order of the recorded ones."""
+    keys = [
+        (False, at) for at in options.unordered if (False, at) in exact and at < len(op.outputs)
+    ]
+    keys.sort(key=lambda key: dtypes.is_floating(op.outputs[key[1]].dtype_name))  # exact ones lead
+    order = None
+    if keys:
+        if not -exact[keys[0]].ndim <= options.axis < exact[keys[0]].ndim:
+            raise AdumpError(f"the unordered output of {op.type} has no axis {options.axis}")
+        given = [op.outputs[at].numpy() for _, at in keys]
+        order = kernel_order([exact[key] for key in keys], given, options.axis)
+
+    def arrange(results: Mapping[Any, Array]) -> Arrays:
+        return {
+            key: np.take_along_axis(array, order, options.axis)
+            if order is not None and key in keys and array.shape == order.shape
+            else array
+            for key, array in results.items()
+        }
+
+    return arrange
 
 
 def _digest(array: Array) -> str:

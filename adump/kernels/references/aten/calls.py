@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from adump.builders.torch.schema import schema_of
+from adump.kernels.bounds.sensitivity import Nudge
 from adump.kernels.expected import Unchecked
 from adump.kernels.references.aten import catalogue
 from adump.model import dtypes, torch_adapter
@@ -64,11 +65,11 @@ class AtenCall:
             raise Unchecked("it computes nothing")
         if schema.is_random(op.arguments):
             raise Unchecked("it is random")
-        family = catalogue.family_of(self.base, _is_pointwise(self.base))
+        kind = catalogue.kind_of(self.base, _is_pointwise(self.base))
         # The dispatcher does not know TorchScript's overloads for lists and strings.
-        if family is None or not torch._C._dispatch_has_kernel(self.function.name()):
+        if kind is None or not torch._C._dispatch_has_kernel(self.function.name()):
             raise Unchecked("it is not among the ATen operators that adump runs again")
-        self.family = family
+        self.kind = kind
         if unknown := op.arguments.keys() - schema.defaults.keys():
             raise Unchecked(f"in PyTorch {torch.__version__} it has no argument {min(unknown)!r}")
         self.arguments = {
@@ -120,27 +121,25 @@ class AtenCall:
         return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
     def run(
-        self, real: torch.dtype | None, /, *, absolute: bool = False, **changes: Any
+        self, real: torch.dtype | None, /, nudge: Nudge | None = None, **changes: Any
     ) -> NamedArrays:
         """The results with floating types replaced by `real`, or as recorded if it is None.
 
-        `absolute` takes the magnitude of every floating input and factor first.
+        With a `real`, inputs are made contiguous, so that a fault of one layout is not shared.
         """
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, torch.dtype):
-                return _retyped(leaf, real, absolute)
-            if not isinstance(leaf, torch.Tensor):
+                return _retyped(leaf, real)
+            if not isinstance(leaf, torch.Tensor) or real is None:
                 return leaf
-            dtype = _retyped(leaf.dtype, real, False)
-            converted = leaf.to(dtype)
-            return converted.abs() if absolute and _rounds(dtype) else converted
+            converted = leaf.to(_retyped(leaf.dtype, real))
+            if nudge and _rounds(leaf.dtype):
+                converted = torch.from_numpy(nudge(converted.numpy()))
+            keep = self.base in catalogue.PRODUCTS or 0 in converted.stride()
+            return converted if keep else converted.contiguous()
 
         arguments = self.arguments | changes
-        if absolute:
-            arguments |= {
-                name: abs(arguments[name]) for name in ("alpha", "beta") if name in arguments
-            }
         if "half_to_float" in arguments:  # only CUDA can, and the result is widened anyway
             arguments["half_to_float"] = False
         if arguments.get("dtype", 0) is None and not self.tensors() and self.op.results:
@@ -201,7 +200,7 @@ def _rounds(dtype: torch.dtype) -> bool:
     return dtypes.is_floating(str(dtype).removeprefix("torch."))
 
 
-def _retyped(dtype: torch.dtype, real: torch.dtype | None, absolute: bool) -> torch.dtype:
+def _retyped(dtype: torch.dtype, real: torch.dtype | None) -> torch.dtype:
     if real is None or not _rounds(dtype):
         return dtype
-    return _COMPLEX[real] if dtype.is_complex and not absolute else real
+    return _COMPLEX[real] if dtype.is_complex else real

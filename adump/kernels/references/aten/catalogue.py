@@ -5,14 +5,7 @@ tagged pointwise by PyTorch is never called. Factorisations such as `linalg_svd`
 because they have more than one right answer.
 """
 
-from enum import Enum, auto
-
-
-class Family(Enum):
-    EXACT = auto()  # picks, moves or converts values
-    POINTWISE = auto()
-    SUM = auto()  # each result is a sum of products of the inputs
-    GENERAL = auto()
+from adump.kernels.bounds.kinds import Kind
 
 
 def _names(text: str) -> frozenset[str]:
@@ -36,6 +29,8 @@ EXACT = _names("""
     unbind_copy unfold_copy unsqueeze_copy view_copy
 """)
 
+ONE_STEP = _names("mul sqrt reciprocal")
+
 POINTWISE = _names("""
     _prelu_kernel elu_backward floor_divide hardshrink_backward hardsigmoid_backward hardswish
     hardswish_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish_backward
@@ -51,6 +46,11 @@ CANCELLING = _names("""
 
 PRODUCTS = _names("addbmm addmm addmv baddbmm bmm dot mm mv vdot")
 
+ON_MATRIX_UNITS = _names("""
+    _addmm_activation _native_multi_head_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward _transformer_encoder_layer_fwd convolution
+    convolution_backward
+""")
 # They add into an output through indices, often one rounded term at a time.
 SCATTERS = _names("embedding_dense_backward index_add index_put _index_put_impl scatter_add")
 
@@ -88,12 +88,14 @@ SEARCHES = _names("argmax argmin kthvalue max median min sort topk")
 POOL_SEARCHES = _names("adaptive_max_pool*d max_pool*d_with_indices")
 
 
-def family_of(base: str, pointwise: bool) -> Family | None:
+def kind_of(base: str, pointwise: bool) -> Kind | None:
     """`base` is the name without an in-place underscore or a `_foreach_` before it."""
-    if base in EXACT:
-        return Family.EXACT
-    if base in SUMS:
-        return Family.SUM
-    if base in GENERAL:
-        return Family.GENERAL
-    return Family.POINTWISE if pointwise or base in POINTWISE else None
+    listed = (
+        (EXACT, Kind.EXACT),
+        (ONE_STEP, Kind.ONE_STEP),
+        (PRODUCTS | ON_MATRIX_UNITS, Kind.PRODUCT),
+        (SUMS, Kind.SUM),
+        (GENERAL, Kind.GENERAL),
+    )
+    kind = next((kind for names, kind in listed if base in names), None)
+    return kind or (Kind.POINTWISE if pointwise or base in POINTWISE else None)

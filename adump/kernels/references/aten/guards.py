@@ -1,15 +1,14 @@
-"""Checks of a recorded call before it runs. Some kernels trust their callers; a dump is no caller
-to trust."""
+"""Check indices and sizes before a call: some ATen kernels do not, and crash on bad ones."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from adump.kernels.bounds.kinds import Kind
 from adump.kernels.expected import Unchecked, Violation
 from adump.kernels.references.aten import catalogue
 from adump.kernels.references.aten.calls import AtenCall
-from adump.kernels.references.aten.catalogue import Family
 
 _SLACK_ELEMENTS = 1 << 22
 # Their results are about as large as their inputs, or of a size that only the data tells.
@@ -38,7 +37,7 @@ def _result_size(call: AtenCall) -> int:
         lists = [call.tensors(name) for name, value in given.items() if isinstance(value, list)]
         groups = zip(*filter(None, lists), strict=True)
         return sum(math.prod(np.broadcast_shapes(*(t.shape for t in group))) for group in groups)
-    if call.family is Family.POINTWISE or base in ("where", "relu", "masked_fill"):
+    if call.kind in (Kind.POINTWISE, Kind.ONE_STEP) or base in ("where", "relu", "masked_fill"):
         return math.prod(np.broadcast_shapes(*(shape for shape in shapes if shape != (0,))))
     if base in ("mm", "addmm", "bmm") and not call.schema.outs:
         return math.prod((*shapes[-2][:-1], *shapes[-1][-1:]))

@@ -1,13 +1,13 @@
 """A recorded node as a call of onnx.reference, which is steered around its known gaps."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from adump.kernels.expected import Unchecked
+from adump.kernels.references.inputs import Convert
 from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.worker import NodeRequest, evaluate
@@ -15,8 +15,6 @@ from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 from adump.model.values import TensorRef
-
-Convert = Callable[[Tensor], Array]
 
 
 def element_count(op: Operator) -> int:

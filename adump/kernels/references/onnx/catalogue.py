@@ -1,5 +1,7 @@
 """How each of ONNX's operators is judged. One that is named nowhere gets the general bound."""
 
+from adump.kernels.bounds.kinds import Kind
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -27,7 +29,7 @@ ONE_STEP = _names("Add Sub Mul Div Sqrt Reciprocal LeakyRelu PRelu Cast CastLike
 # Their results depend on their inputs' types, which are therefore not widened.
 KEEP_TYPES = _names("Cast CastLike DequantizeLinear Range")
 
-# Sums of products: the same node on absolute values gives the scale of the error.
+PRODUCTS = _names("Attention Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN")
 SUMS = _names(
     """AveragePool Conv ConvTranspose CumSum Einsum Gemm GlobalAveragePool MatMul Mean ReduceL1
     ReduceMean ReduceSum ReduceSumSquare Sum"""
@@ -39,12 +41,6 @@ POINTWISE = _names(
     Log Log1p Mish Mod Pow Selu Shrink Sigmoid Sin Sinh Softplus Softsign Swish Tan Tanh"""
 )
 
-# They subtract large numbers, such as a mean, and onnx.reference does it with more care than a
-# kernel must. Moving the input by one step shows what that costs.
-CANCELLING = _names(
-    """BatchNormalization Det GroupNormalization InstanceNormalization LayerNormalization
-    MeanVarianceNormalization"""
-)
 OVER_IMAGES = _names("GroupNormalization InstanceNormalization MeanVarianceNormalization")
 
 # Kernels pass through 1 + something, so the error near zero is a few units of 1.
@@ -54,8 +50,7 @@ THROUGH_ONE = _names(
     Softplus Swish"""
 )
 
-# A fast transform spreads the error of its largest line over all the others.
-SPECTRA = _names("DFT STFT")
+TIMES_INPUT = _names("Gelu HardSwish Mish Swish")  # and these multiply that by their input
 
 # They round a quotient to an integer. The input that holds the divisor:
 QUANTIZERS = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
@@ -65,3 +60,14 @@ FLATTENING = _names("Hardmax LogSoftmax Softmax")
 
 # onnx.reference has them only from this opset, of which their older forms are special cases.
 FIRST_OPSET = {"QuantizeLinear": 19, "DequantizeLinear": 19, "LayerNormalization": 17}
+
+
+def kind_of(op_type: str) -> Kind:
+    """The kind of an operator that rounds."""
+    listed = (
+        (ONE_STEP, Kind.ONE_STEP),
+        (POINTWISE, Kind.POINTWISE),
+        (PRODUCTS, Kind.PRODUCT),
+        (SUMS, Kind.SUM),
+    )
+    return next((kind for names, kind in listed if op_type in names), Kind.GENERAL)

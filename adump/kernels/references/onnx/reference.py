@@ -3,17 +3,16 @@
 import importlib.util
 from collections.abc import Sequence
 
-from adump.kernels.bounds.trusted import widened
 from adump.kernels.expected import Expected, Reference, Unchecked
+from adump.kernels.references.inputs import widened
 from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.bounds import (
     cast_to_integers,
     exactly,
-    general,
-    one_step,
     quantized,
-    summed,
+    top_k,
+    with_rounding,
 )
 from adump.kernels.references.onnx.calls import element_count, native, run
 from adump.model import dtypes
@@ -31,6 +30,8 @@ class OnnxReference(Reference):
         floating = any(dtypes.is_floating(result.dtype_name) for result in op.results)
         if op.type in catalogue.QUANTIZERS or op.type == "DynamicQuantizeLinear":
             return quantized(op, node)
+        if op.type == "TopK":
+            return top_k(op, node)
         scatters = (
             op.type in catalogue.SCATTERS
             and op.arguments.get("reduction") not in catalogue.COMBINING
@@ -42,12 +43,7 @@ class OnnxReference(Reference):
             if op.type == "Dropout" and node.opset < 12:  # its mask was undefined in inference
                 expected[1:] = [None] * (len(expected) - 1)
             return expected
-        exact = run(op, node, native if op.type in catalogue.KEEP_TYPES else widened)
-        if len(exact) == len(op.results) == 1 and op.type in catalogue.ONE_STEP:
-            return [one_step(op, exact[0])]
-        if len(exact) == len(op.results) == 1 and op.type in catalogue.SUMS:
-            return [summed(op, node, exact[0])]
-        return general(op, node, exact)
+        return with_rounding(op, node)
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
         _refuse(op, node := onnx_node.read(op))
@@ -86,5 +82,3 @@ def _refuse(op: Operator, node: onnx_node.OnnxNode) -> None:
         raise Unchecked("it is random")
     if op.type == "ImageDecoder":
         raise Unchecked("its reference would hand the dump's bytes to an image library")
-    if op.type == "TopK" and not op.arguments.get("sorted", 1):
-        raise Unchecked("with sorted=0 the order of its output is undefined")

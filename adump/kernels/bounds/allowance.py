@@ -1,0 +1,183 @@
+"""The error that a correct kernel of each kind may make. docs/bounds.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.magnitudes import Magnitudes
+from adump.model import dtypes
+from adump.model.blocks import Box
+from adump.model.dtypes import Array, Precision
+
+SINGLE = dtypes.precision("float32")
+_SMALLEST_NORMAL = 2.0**-126  # devices flush what is below it to zero
+
+# Roundings of the result, in units of the accumulator. Device libraries state up to 8 for most of
+# their functions, and a user's kernel chains several.
+_ROUNDINGS = {Kind.ONE_STEP: 4, Kind.SUM: 4, Kind.PRODUCT: 4, Kind.UNKNOWN: 24}
+_FUNCTION_ROUNDINGS = 12
+_NARROW_ROUNDINGS, _NARROW_BIAS = 2.5, 2.0  # in units of a 16-bit type
+
+# Adding n terms in strict order errs by 0.3 sqrt(n) units of the partial sums. Twice that:
+_IN_ORDER = 0.6
+# Matrix units truncate, so their error grows with n itself: as a scale, and as noise that follows
+# the terms and the result. Each is twice what truncating after every 8 terms gives.
+_TRUNCATION_BIAS, _TRUNCATION_OF_TERMS, _TRUNCATION_OF_RESULT = 0.1, 0.05, 0.015
+_EQUAL_TERMS = 0.3  # they all round the same way, so their errors add up
+# A 16-bit kernel may round its partial sums: one for each 32 terms, and 32 at the most.
+_TERMS_PER_SPLIT = _MOST_SPLITS = 32
+_ONE_ROUNDING = 0.5  # the RMS of one rounding in units, which is 0.43, with a margin
+
+# A kernel may be this much worse than the trusted one, but that excuses at most this many units of
+# the sensitivity. PyTorch's correct kernels stay under 1 in 16-bit types and under 9 in float32.
+_TRUSTED_MARGIN = 1.5
+_MOST_EXCUSED, _MOST_EXCUSED_NARROW = 16, 2
+
+
+class Limits(NamedTuple):
+    """For the elements of one box."""
+
+    rounding: Array  # the most that rounding the result can add
+    noise: Array  # the RMS of what the arithmetic before that can add
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a kernel may compute one result."""
+
+    kind: Kind
+    computed: Precision
+    stored: Precision
+    terms: float = 1  # in its longest sum
+    repetitive: bool = False  # those terms are nearly equal
+    operand: Array | None = None  # what it subtracts inside, so that its error follows this too
+    additions: Array | None = None  # for each element, how many are rounded on their own (atomics)
+
+    @property
+    def narrow(self) -> bool:
+        return self.computed.bits < 32
+
+    @property
+    def accumulator(self) -> float:
+        """Its unit roundoff. In float64 the reference errs as much again."""
+        return SINGLE.unit if self.computed.bits <= 32 else 2 * self.computed.unit
+
+    @property
+    def truncates(self) -> bool:
+        return self.kind in (Kind.PRODUCT, Kind.UNKNOWN)
+
+    @property
+    def final_rounding(self) -> float:
+        return self.stored.unit if self.stored.unit > self.computed.unit else 0.0
+
+    @property
+    def rounding(self) -> float:
+        """The largest relative error of an element that is well conditioned."""
+        wide = self.accumulator * _ROUNDINGS.get(self.kind, _FUNCTION_ROUNDINGS)
+        narrow = _NARROW_ROUNDINGS * self.computed.unit if self.narrow else 0
+        return wide + narrow + self.final_rounding
+
+    @property
+    def shared(self) -> float:
+        """The relative error that long sums can give all elements alike, as a wrong scale does."""
+        truncation = _TRUNCATION_BIAS * self.terms if self.truncates else 0
+        return self.accumulator * (math.sqrt(self.terms) - 1 + truncation)
+
+    @property
+    def bias(self) -> float:
+        """The most by which all elements together may be too large or too small."""
+        wide = self.accumulator * _ROUNDINGS.get(self.kind, _FUNCTION_ROUNDINGS) * 2 / 3
+        narrow = _NARROW_BIAS * self.computed.unit if self.narrow else 0
+        return wide + narrow + self.final_rounding + self.shared
+
+    @property
+    def underflow(self) -> float:
+        flushed = _SMALLEST_NORMAL if min(self.computed.bits, self.stored.bits) <= 32 else 0
+        return max(self.stored.tiny, max(self.computed.tiny, flushed) * math.sqrt(self.terms))
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The limits for one result. Without the optional arrays they are at their tightest."""
+
+    how: Arithmetic
+    exact: Array
+    scattered: Array | None = None  # see `Sensitivity`
+    coherent: Array | None = None
+    trusted_error: Array | None = None
+
+    @cached_property
+    def _of_exact(self) -> Magnitudes:
+        return Magnitudes(self.exact)
+
+    @cached_property
+    def _of_scattered(self) -> Magnitudes | None:
+        return None if self.scattered is None else Magnitudes(self.scattered)
+
+    @cached_property
+    def _of_trusted_error(self) -> Magnitudes | None:
+        return None if self.trusted_error is None else Magnitudes(self.trusted_error)
+
+    def limits(self, box: Box) -> Limits:
+        how, size = self.how, _sizes(self.exact, box)
+        rounding = (how.rounding + how.shared) * size + how.underflow
+        if how.kind is Kind.ONE_STEP:
+            return Limits(rounding, np.zeros(()))
+        moved, operand = _sizes(self.scattered, box), _sizes(how.operand, box)
+        if how.kind is Kind.POINTWISE:
+            scale = size
+            noise = how.accumulator * (2 * moved + 4 * operand)
+            noise = noise + how.computed.unit * operand if how.narrow else noise
+        else:
+            # An element that is small by chance has the errors of its neighbours.
+            scale = np.maximum(size, self._of_exact.lesser(box))
+            if self._of_scattered:
+                moved = np.maximum(moved, self._of_scattered.lesser(box))
+                scale = np.maximum(scale, np.fmin(moved, self._of_exact.greater(box)))
+            noise = self._of_sums(box, size, scale, moved) + 4 * how.accumulator * operand
+        if self.trusted_error is not None:
+            error = _sizes(self.trusted_error, box)
+            if self._of_trusted_error and how.kind is not Kind.POINTWISE:
+                error = np.maximum(error, self._of_trusted_error.lesser(box))
+            sensitivity = np.maximum(np.maximum(scale, moved), operand)
+            noise = np.maximum(
+                noise, np.minimum(_TRUSTED_MARGIN * error, self.most_excused * sensitivity)
+            )
+        return Limits(rounding, np.asarray(noise))
+
+    @property
+    def most_excused(self) -> float:
+        return self.how.computed.unit * (_MOST_EXCUSED_NARROW if self.how.narrow else _MOST_EXCUSED)
+
+    def _of_sums(self, box: Box, size: Array, scale: Array, moved: Array) -> Array:
+        """The noise of an operator with sums inside, whose partial sums are about `scale`."""
+        how, terms = self.how, self.how.terms
+        partial = np.maximum(np.maximum(scale, moved), _sizes(self.coherent, box))
+        units = (2 + _IN_ORDER * math.sqrt(terms)) * partial
+        if how.truncates:
+            units += terms * (_TRUNCATION_OF_TERMS * moved + _TRUNCATION_OF_RESULT * size)
+        if how.repetitive:
+            units += _EQUAL_TERMS * terms * scale
+        noise: Array = how.accumulator * units
+        if not how.narrow:
+            return noise
+        if how.kind is Kind.GENERAL:  # it computes in float32, but may round a statistic or two
+            return noise + how.computed.unit * _ONE_ROUNDING * 1.5 * scale
+        splits: Array | float = min(max(terms / _TERMS_PER_SPLIT, 1), _MOST_SPLITS)
+        if how.additions is not None:
+            splits = 2 * _sizes(how.additions, box)
+        # The partial sums grow towards the result, so on average half of each rounding counts.
+        roundings = np.hypot(np.sqrt(splits / 2 + 1) * scale, moved)
+        return np.asarray(noise + how.computed.unit * _ONE_ROUNDING * roundings)
+
+
+def _sizes(values: Array | None, box: Box) -> Array:
+    """The magnitudes in a box, as float64, with 0 for what is absent or not finite."""
+    if values is None:
+        return np.zeros(())
+    sizes = np.asarray(np.abs(dtypes.widen(values[box or ...])), np.float64)
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)

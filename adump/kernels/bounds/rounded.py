@@ -1,0 +1,222 @@
+"""What a floating result should be, with its bound. Every reference that rounds ends here."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from adump.kernels.bounds import tolerances
+from adump.kernels.bounds.allowance import SINGLE, Allowance, Arithmetic, Limits
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.overflow import with_overflow
+from adump.kernels.bounds.sensitivity import Arrays, Nudge, Sensitivity
+from adump.kernels.bounds.survey import Survey, survey
+from adump.kernels.expected import Expected
+from adump.model import dtypes
+from adump.model.blocks import Box, boxes, window
+from adump.model.dtypes import Array
+from adump.model.errors import Caveat
+from adump.model.tensor import Tensor
+
+# The sensitivity is an estimate, so it is refined before a result is called wrong.
+_ROUNDS = (1, 3, 8)
+_HOPELESS = 1000  # times the allowed RMS: no better estimate would excuse that
+_SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
+_SAMPLED_PIECES = 8
+_SHORT_SUM = 64  # the order of so few terms matters little
+_TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
+
+
+@dataclass(frozen=True)
+class Runs:
+    """One operator's exact results, and the ways to run it again that bounding them may take."""
+
+    inputs: Sequence[Tensor]
+    exact: Arrays
+    nudged: Callable[[Nudge], Arrays]  # in float64, with each floating input nudged
+    trusted: Callable[[], Arrays] = dict  # by another implementation, in the kernel's precision
+    shared_fault: str = ""  # the note for a fault that the trusted implementation has too
+
+    @cached_property
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity({key: dtypes.widen(a) for key, a in self.exact.items()}, self.nudged)
+
+    @cached_property
+    def trusted_results(self) -> Arrays:
+        return self.trusted()
+
+    def longest_sum(self, key: Hashable) -> float:
+        """For an operator of unknown kind: what its shapes suggest, unless it is measured less."""
+        size = max(self.exact[key].size, 1)
+        reduced = max((tensor.size // size for tensor in self.inputs), default=1)
+        longest = max((n for tensor in self.inputs if tensor.size for n in tensor.shape), default=1)
+        if longest > reduced:
+            with np.errstate(all="ignore"):
+                longest = int(self.sensitivity.inputs_per_element(key, longest))
+        return max(reduced, longest, 1)
+
+
+def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expected:
+    """The bound starts at its tightest, and widens only as far as the evidence requires."""
+    exact = runs.exact[key]
+    exact = exact.astype(dtypes.wide_dtype(dtypes.name_of(exact.dtype)), copy=False)
+    comparable = dtypes.is_complex(actual.dtype_name) == (exact.dtype.kind == "c")
+    if not (comparable and exact.shape == actual.shape and exact.size and actual.has_data):
+        return Expected(Tensor.of(exact))
+    if how.terms > _SHORT_SUM and _is_repetitive(runs.inputs):
+        how = replace(how, repetitive=True)
+    values, judged = Tensor.of(exact), actual.without_padding()
+    with np.errstate(all="ignore"):
+        for allowance, bias in _allowances(runs, key, Allowance(how, exact)):
+            found = survey(judged, values, allowance.limits, bias, _pieces(judged))
+            if found.passed or (
+                allowance.scattered is not None
+                and found.rms > _HOPELESS
+                and found.scatter > _HOPELESS
+            ):
+                break
+        expected = bounded(actual, values, allowance.limits, found)
+        notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
+        if runs.shared_fault and _shares_fault(runs, key, actual, expected, found):
+            notes.append(Caveat(runs.shared_fault))
+    return replace(expected, notes=tuple(notes))
+
+
+def with_known_bound(expected: Expected, actual: Tensor, how: Arithmetic) -> Expected:
+    """For a reference that derives each element's bound itself, and may not fit in memory.
+
+    This adds what all references share: overflow, and the test for a bias, here on a sample.
+    """
+    values, bound, judged = expected.values, expected.bound, actual.without_padding()
+    if bound is None or values.shape != actual.shape or not (actual.has_data and judged.size):
+        return expected
+
+    def limits(box: Box) -> Limits:
+        return Limits(np.nan_to_num(bound.read(box), nan=np.inf), np.zeros(()))
+
+    every = list(_pieces(judged))
+    with np.errstate(all="ignore"):
+        found = survey(
+            judged, values, limits, how.bias, every[:: -(-len(every) // _SAMPLED_PIECES)]
+        )
+    # A scale within the bounds may be one shared rounding, unless the elements are all different.
+    varied = np.unique(dtypes.widen(tolerances.sample(judged))).size > _SHORT_SUM
+    if found.finding() and found.too_biased and varied:
+        return replace(bounded(actual, values, limits, found), notes=_notes(how))
+    return replace(with_overflow(expected, actual), notes=_notes(how))
+
+
+def _notes(how: Arithmetic) -> tuple[str, ...]:
+    if not how.final_rounding:
+        return ()
+    return (
+        Caveat(
+            f"its output is narrower than its {how.computed.name} inputs, which buys one rounding"
+        ),
+    )
+
+
+def bounded(
+    actual: Tensor, values: Tensor, limits: Callable[[Box], Limits], found: Survey
+) -> Expected:
+    def bound(box: Box) -> Array:
+        with np.errstate(all="ignore"):
+            size = (
+                np.nan_to_num(np.abs(values.read(box)), posinf=0)
+                if found.finding()
+                else np.zeros(())
+            )
+            return np.asarray(found.bound(limits(box), size), np.float64)
+
+    return with_overflow(
+        Expected(values, Tensor("float64", values.shape, bound), finding=found.finding()), actual
+    )
+
+
+def _pieces(tensor: Tensor) -> Iterator[Box]:
+    return boxes(tensor.shape, (), _SURVEY_ELEMENTS)
+
+
+def _allowances(
+    runs: Runs, key: Hashable, tightest: Allowance
+) -> Iterator[tuple[Allowance, float]]:
+    """Ever better founded allowances, each with the bias that it admits."""
+    how, exact = tightest.how, tightest.exact
+    yield tightest, how.bias
+    if how.kind is Kind.ONE_STEP:
+        return
+    sensitivity, trusted_error, trusted_bias = runs.sensitivity, None, 0.0
+    for rounds in _ROUNDS:
+        while sensitivity.rounds < rounds:
+            sensitivity.refine(coherent=sensitivity.rounds > 0 and how.terms > _SHORT_SUM)
+        scattered = sensitivity.scattered.get(key)
+        allowance = Allowance(how, exact, scattered, sensitivity.coherent.get(key), trusted_error)
+        # One error that a whole row shares, such as its mean's, is amplified like any other.
+        moved, size = (
+            tolerances.typical_magnitude(Tensor.of(a))
+            for a in (0.0 if scattered is None else scattered, exact)
+        )
+        bias = how.bias + (2 * how.accumulator * moved / size if size else 0)
+        if how.repetitive:  # equal elements have equal errors, which look like a scale
+            bias = np.inf
+        yield allowance, bias + trusted_bias
+        trusted = runs.trusted_results.get(key)
+        if trusted_error is None and trusted is not None and trusted.shape == exact.shape:
+            if how.computed.bits > SINGLE.bits and trusted.real.itemsize == 4:
+                trusted = exact + (trusted - exact) * how.accumulator / SINGLE.unit  # as in float64
+            theirs = Tensor.of(trusted)
+            scale = survey(
+                theirs, Tensor.of(exact), allowance.limits, 0, _pieces(theirs)
+            ).scale_error
+            trusted_bias = min(abs(scale), allowance.most_excused)
+            error = np.abs(trusted.astype(exact.dtype) - exact) - how.stored.unit * np.abs(exact)
+            trusted_error = np.asarray(np.fmax(error, 0))
+            yield replace(allowance, trusted_error=trusted_error), bias + trusted_bias
+
+
+def _is_repetitive(inputs: Sequence[Tensor]) -> bool:
+    """Whether, along some axis, most neighbours in every large input are nearly equal."""
+
+    def repeats(tensor: Tensor) -> bool:
+        side = 8 if len(tensor.shape) > 2 else 32
+        box = window(
+            tensor.shape, [n // 2 for n in tensor.shape], [min(n, side) for n in tensor.shape]
+        )
+        block = dtypes.widen(tensor.read(box))
+        for axis in np.flatnonzero(np.array(block.shape) > 1):
+            lines = np.moveaxis(block, axis, 0)
+            alike = np.abs(lines[1:] - lines[:-1]) < np.abs(lines[1:]) / 256
+            if np.count_nonzero(alike) > np.count_nonzero(lines[1:]) / 2:
+                return True
+        return False
+
+    large = [
+        t for t in inputs if t.size > _SHORT_SUM and t.has_data and dtypes.is_floating(t.dtype_name)
+    ]
+    with np.errstate(all="ignore"):
+        return bool(large) and all(map(repeats, large))
+
+
+def _shares_fault(
+    runs: Runs, key: Hashable, actual: Tensor, expected: Expected, found: Survey
+) -> bool:
+    """Whether the result is wrong, and the trusted one is wrong in the same elements."""
+    dtype = expected.values.dtype
+    if found.passed and found.count == actual.size:
+        return False
+    assert expected.bound is not None
+    due, bound = expected.values.numpy(), expected.bound.numpy()
+
+    def wrong(values: Array) -> Array:
+        wide = values.astype(dtype)
+        return np.asarray(
+            ~((np.abs(wide - due) <= bound) | (wide == due) | (np.isnan(wide) & np.isnan(due)))
+        )
+
+    if not (ours := wrong(actual.numpy())).any():
+        return False
+    trusted = runs.trusted_results.get(key)
+    if trusted is None or trusted.shape != due.shape:
+        return False
+    return bool(wrong(trusted)[ours].mean() > 0.5)

@@ -1,0 +1,120 @@
+"""How far an operator's exact results move when its inputs move by a rounding error.
+
+That is the error which the problem itself allows, whatever kernel computes it. It is measured by
+running the reference on nudged inputs, so it needs no knowledge of the operator.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from adump.kernels.bounds.tolerances import typical_magnitude
+from adump.kernels.expected import Unchecked, Violation
+from adump.model.blocks import Shape
+from adump.model.dtypes import Array
+from adump.model.errors import AdumpError
+from adump.model.tensor import Tensor
+
+Nudge = Callable[[Array], Array]  # returns a changed copy of one floating input, in float64
+Arrays = Mapping[Any, Array]
+Signs = Callable[[np.random.Generator, Shape], Array]
+
+# Small enough to be linear, and large enough to survive a reference that uses float32 inside.
+_STEP = 2.0**-20
+# A result that moves this many times more than its inputs may have jumped, as `mask == 1` does.
+_SUSPICIOUS = 1e4
+_FINER = 256
+
+
+def _scattered(random: np.random.Generator, shape: Shape) -> Array:
+    size = math.prod(shape)
+    bits = np.unpackbits(random.integers(0, 256, -(-size // 8), np.uint8), count=size)
+    return (bits.view(np.int8) * 2 - 1).reshape(shape)
+
+
+def _in_halves(random: np.random.Generator, shape: Shape) -> Array:
+    """One sign for a long stretch of each axis. A sum then moves by its partial sums."""
+    signs = np.ones((), np.int8)
+    for length in shape:
+        cut = random.uniform(0.25, 0.75) * length if random.random() < 0.7 else length
+        signs = np.multiply.outer(signs, np.where(np.arange(length) < cut, 1, -1).astype(np.int8))
+    return signs
+
+
+def _few(share: float, random: np.random.Generator, shape: Shape) -> Array:
+    return np.asarray(random.random(shape, np.float32) < share)
+
+
+class Sensitivity:
+    """Each result's movement for a relative change of 1 in the inputs. `refine` improves it.
+
+    `scattered` is the RMS for independent signs: for a sum, the L2 norm of its terms. `coherent` is
+    the most seen for signs that change seldom: for a sum, the size of its partial sums.
+    """
+
+    def __init__(self, exact: Arrays, run: Callable[[Nudge], Arrays]) -> None:
+        self._exact, self._run = exact, run
+        self._spare_integers = False
+        self.rounds = 0
+        self.scattered: dict[Hashable, Array] = {}
+        self.coherent: dict[Hashable, Array] = {}
+
+    def refine(self, coherent: bool) -> None:
+        self.rounds += 1
+        for key, moved in self._smooth_movement(_scattered).items():
+            before = self.scattered.get(key, 0) * math.sqrt(1 - 1 / self.rounds)
+            self.scattered[key] = np.asarray(np.hypot(before, moved / math.sqrt(self.rounds)))
+        for key, moved in self._smooth_movement(_in_halves).items() if coherent else ():
+            self.coherent[key] = np.asarray(np.maximum(self.coherent.get(key, 0), moved))
+
+    def inputs_per_element(self, key: Hashable, at_most: int) -> float:
+        """About how many input elements each element of a result depends on.
+
+        If a share p of the inputs is nudged, one that depends on n stays with a chance of e^-pn.
+        """
+        count = float(at_most)
+        live = np.isfinite(self._exact[key]) & (self._exact[key] != 0)
+        while count > 1 and live.any():
+            moved = self._movement(partial(_few, 1 / count), _STEP).get(key)
+            if moved is None or np.count_nonzero(moved[live]) > 0.1 * np.count_nonzero(live):
+                break
+            count /= 4
+        return max(count, 1)
+
+    def _smooth_movement(self, signs: Signs) -> dict[Hashable, Array]:
+        """A jump is no sensitivity: inputs are exact, so a kernel has no excuse to cross one."""
+        found = self._movement(signs, _STEP)
+        if not any(
+            moved.max(initial=0) > _SUSPICIOUS * typical_magnitude(Tensor.of(self._exact[key]))
+            for key, moved in found.items()
+        ):
+            return found
+        finer = self._movement(signs, _STEP / _FINER)
+        jumps = {key: finer.get(key, 0) > found[key] * _FINER / 4 for key in found}
+        if not self._spare_integers and any(jumped.any() for jumped in jumps.values()):
+            self._spare_integers = True  # they are likely masks, indices or exponents
+            return self._smooth_movement(signs)
+        return {key: np.where(jumps[key], 0, moved) for key, moved in found.items()}
+
+    def _movement(self, signs: Signs, step: float) -> dict[Hashable, Array]:
+        random = np.random.default_rng(self.rounds)
+
+        def nudge(values: Array) -> Array:
+            change = signs(random, values.shape) * step
+            if self._spare_integers:
+                change = change * (values != np.round(values))
+            return np.asarray(values * (1 + change))
+
+        try:
+            results = self._run(nudge)
+        except (Unchecked, Violation, AdumpError):  # the nudged inputs are outside its domain
+            return {}
+        found = {}
+        for key, exact in self._exact.items():
+            if key in results and results[key].shape == exact.shape and exact.dtype.kind in "fc":
+                moved = np.abs(results[key] - exact) / step
+                found[key] = np.where(np.isfinite(moved), moved, 0)
+        return found

@@ -1,0 +1,107 @@
+"""How a kernel may compute each result of an ATen operator: its kind, precision and sums."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from adump.kernels.bounds.allowance import Arithmetic
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.expected import operator_precision, working_precision
+from adump.kernels.references.aten import catalogue
+from adump.kernels.references.aten.calls import AtenCall
+from adump.model import dtypes, torch_adapter
+from adump.model.dtypes import Array, Precision
+from adump.model.tensor import Tensor
+
+_SOURCES = ("grad_output", "source", "values", "src")
+
+
+def arithmetic(call: AtenCall, position: int, exact: Array) -> Arithmetic:
+    actual = call.op.results[position]
+    kind = Kind.ONE_STEP if _is_plain_arithmetic(call) else call.kind
+    how = Arithmetic(kind, _precision(call, actual, exact), dtypes.precision(actual.dtype_name))
+    if kind in (Kind.ONE_STEP, Kind.POINTWISE):
+        return replace(how, operand=_operand(call, position, exact))
+    if call.base in catalogue.SCATTERS:
+        additions = _additions(call, actual.name)
+        return replace(how, terms=max(float(additions.max()), 1), additions=additions)
+    if call.op.precision and kind is Kind.GENERAL:  # it has products inside, in that precision
+        how = replace(how, kind=Kind.PRODUCT)
+    return replace(how, terms=max(_terms(call, actual), 1))
+
+
+def _precision(call: AtenCall, actual: Tensor, exact: Array) -> Precision:
+    op, stored = call.op, dtypes.precision(actual.dtype_name)
+    computed = working_precision(op, actual)
+    if call.arguments.get("dtype") or call.arguments.get("input_dtype"):  # it casts first
+        computed = operator_precision(op, actual) or stored
+    if call.kind in (Kind.ONE_STEP, Kind.POINTWISE) and not call.schema.outs and stored.bits > 8:
+        computed = stored  # type promotion computes in the result's type
+    if exact.dtype.kind in "fc":  # integers divide into float32 even in the float64 run
+        computed = max(computed, dtypes.precision(exact.dtype.name), key=lambda found: found.unit)
+    return computed
+
+
+def _is_plain_arithmetic(call: AtenCall) -> bool:
+    """Whether two real tensors of one type are added or divided as they are, which rounds once."""
+    given = call.arguments
+    left, right = given.get("self"), given.get("other")
+    if not (isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor)):
+        return False
+    plain = given.get("alpha", 1) == 1 and not given.get("rounding_mode") and not left.is_complex()
+    return call.base in ("add", "sub", "div") and plain and left.dtype == right.dtype
+
+
+def _operand(call: AtenCall, position: int, exact: Array) -> Array | None:
+    if call.base not in catalogue.CANCELLING and not call.base.endswith("_backward"):
+        return None
+    if not (first := call.tensors(next(iter(call.arguments)))):
+        return None
+    return np.broadcast_to(
+        torch_adapter.to_numpy(first[min(position, len(first) - 1)]), exact.shape
+    )
+
+
+def _terms(call: AtenCall, actual: Tensor) -> int:
+    """How many terms the longest sum behind an element has."""
+    base, given = call.base, call.arguments
+    reduced = math.ceil(max((t.numel() for t in call.tensors()), default=1) / actual.size)
+    if base in catalogue.PRODUCTS:
+        factors = [t for name in given if name not in call.schema.outs for t in call.tensors(name)]
+        return factors[-2].shape[-1] * (len(factors[-2]) if base == "addbmm" else 1)
+    if base == "convolution" or (base == "convolution_backward" and actual.name == "result0"):
+        return int(given["weight"].numel() // actual.shape[1])
+    if base == "convolution_backward":
+        return int(given["grad_output"].numel() // given["grad_output"].shape[1])
+    if base in ("sum", "mean"):
+        return reduced
+    if base.startswith("nll_loss"):
+        return int(given["target"].numel())
+    if base.startswith("_scaled_dot"):
+        return int(max(*given["query"].shape[-2:], *given["key"].shape[-2:]))
+    first = next(iter(call.tensors()), torch.zeros(1))
+    if isinstance(axis := given.get("dim"), int) and -first.dim() <= axis < first.dim():
+        return max(reduced, first.shape[axis])
+    if call.kind is Kind.SUM:  # windows may overlap
+        window = given.get("kernel_size") or [given.get("size", 3)]
+        return int(max(reduced, max(window) ** (3 if "3d" in base else 2)))
+    if "norm" in base and call.op.results[1:]:  # its statistics say how many elements share one
+        statistics = min(tensor.size or first.numel() for tensor in call.op.results)
+        return max(reduced, first.numel() // max(statistics, 1), first.shape[-1])
+    return max(reduced, *(t.shape[-1] for t in call.tensors() if t.dim()), 1)
+
+
+def _additions(call: AtenCall, name: str) -> Array:
+    """How many terms a scatter adds into each element."""
+    given = call.arguments
+    changes: dict[str, Any] = {
+        source: torch.ones(()).expand(given[source].shape) for source in _SOURCES if source in given
+    }
+    changes |= {"self": torch.ones(()).expand(given["self"].shape)} if "self" in given else {}
+    changes |= {
+        key: off for key, off in (("alpha", 1), ("scale_grad_by_freq", False)) if key in given
+    }
+    return call.run(torch.float32, **changes)[name]
