@@ -69,23 +69,26 @@ class Search:
         key = tensor.digest, tensor.dtype_name, tensor.size
         if tensor.digest and key in self._known:
             return self._known[key]
-        if tensor.has_data:
-            try:
-                found = count_nonfinite(tensor.blocks())
-            except DamageError:
-                self.unseen += 1
-                return 0, 0
-        elif statistics := tensor.recorded_statistics:
-            extremes = [value for value in (statistics.min, statistics.max) if value is not None]
-            nan = statistics.nan or int(any(map(math.isnan, extremes)))
-            found = nan, statistics.infinite or int(any(map(math.isinf, extremes)))
-        else:
+        try:
+            found = count_nonfinite(tensor.blocks()) if tensor.has_data else _recorded(tensor)
+        except DamageError:
+            found = None
+        if found is None:
             self.unseen += 1
             return 0, 0
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[key] = found
         return found
+
+
+def _recorded(tensor: Tensor) -> tuple[int, int] | None:
+    """The counts of NaN and infinity that a tensor's recorded statistics imply, if it has any."""
+    if not (statistics := tensor.recorded_statistics):
+        return None
+    extremes = [value for value in (statistics.min, statistics.max) if value is not None]
+    nan = statistics.nan or int(any(map(math.isnan, extremes)))
+    return nan, statistics.infinite or int(any(map(math.isinf, extremes)))
 
 
 def firsts(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:

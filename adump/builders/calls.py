@@ -10,7 +10,7 @@ from adump.builders import active, capturing
 from adump.builders.launch import Launch
 from adump.model import adapters, dtypes
 from adump.model.errors import AdumpError, invalid
-from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
+from adump.model.info import OperatorDetails, TensorInfo, call_info
 from adump.model.records import TensorType
 from adump.model.validation import text
 from adump.model.values import Opaque, TensorRef, map_leaves
@@ -86,12 +86,10 @@ class RecordedFunction(Generic[R]):
             self._signature = inspect.signature(function)
         except ValueError:  # compiled code often has none
             self._signature = inspect.signature(lambda *args, **kwargs: None)
-        self.roles = {
-            **dict.fromkeys(self._named("outputs", outputs, "out"), TensorType.OUTPUT),
-            **dict.fromkeys(
-                self._named("workspaces", workspaces, "workspace"), TensorType.WORKSPACE
-            ),
-        }
+        outputs = self._named("outputs", outputs, "out")
+        workspaces = self._named("workspaces", workspaces, "workspace")
+        self.roles = dict.fromkeys(outputs, TensorType.OUTPUT)
+        self.roles |= dict.fromkeys(workspaces, TensorType.WORKSPACE)
 
     def _named(self, field: str, names: str | Sequence[str] | None, default: str) -> Sequence[str]:
         if names is None:
@@ -109,9 +107,7 @@ class RecordedFunction(Generic[R]):
         if recorder is None or covered or not recorder.wants(self.type, self._name):
             return self._function(*args, **kwargs)
         tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
-        info = OperatorInfo(
-            self.type, self._name, True, None, tensors, (), {}, arguments, self.details
-        )
+        info = call_info(self.type, self._name, tensors, arguments, self.details)
         with recorder.op(info) as launch:
             result = self._function(*args, **kwargs)
             add_results(launch, result)

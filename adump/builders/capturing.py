@@ -12,7 +12,7 @@ from adump.model import extensions
 from adump.model.errors import AdumpError, invalid
 from adump.model.frameworks import frameworks as framework_table
 from adump.model.selection import Numbers, Patterns
-from adump.model.validation import choice, integer
+from adump.model.validation import integer, member
 
 DEFAULT_LAST = 32
 DEFAULT_MEMORY = 256 << 20
@@ -47,7 +47,7 @@ def capture(
     `torch=True` records every PyTorch operator, and `torch="modules"` every module call.
     `frameworks` names those that other packages add, whose operators are then recorded too.
     """
-    chosen = choice("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
+    chosen = member("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
         raise invalid("mode", mode, '"flight" when `last` is given')
     if rank is None:
@@ -62,7 +62,7 @@ def capture(
         types=None if types is None else Patterns("types", types),
         steps=None if steps is None else Numbers("steps", steps),
         ranks=None if ranks is None else Numbers("ranks", ranks),
-        tensors=choice("tensors", tensors, Sides),
+        tensors=member("tensors", tensors, Sides),
         poison=bool(poison),
         sync=bool(sync),
         max_bytes=None if max_bytes is None else integer("max_bytes", max_bytes, 0),

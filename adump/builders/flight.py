@@ -32,7 +32,7 @@ class FlightRecorder:
         self._running: dict[Launch, _Held] = {}
         self._finished: deque[_Held] = deque()
         self._size = 0
-        self._tripped: set[tuple[str, str]] = set()
+        self._triggered: set[tuple[str, str]] = set()  # the type and name of each that did
 
     def begin(self, launch: Launch) -> None:
         with self._lock:
@@ -51,18 +51,18 @@ class FlightRecorder:
             self._finished.append(held)
             while len(self._finished) > self._last:
                 self._size -= self._finished.popleft().size
-            if launch.exception or self._trips(held):
+            if launch.exception or self._triggers_write(held):
                 held.after = list(launch.tensors)
                 self.write()
                 return
             self._finished.pop()  # so that making room cannot drop the newest
-            held.before = [self._settled(info) for info in held.before]
+            held.before = [_detached(info) for info in held.before]
             inputs_before = iter(held.before)
             held.after = []
             for info in launch.tensors:
                 before = next(inputs_before, info)
                 same = info.type is TensorType.INPUT and _unchanged(before, info)
-                held.after.append(before if same else self._settled(self._hold(held, info)))
+                held.after.append(before if same else _detached(self._hold(held, info)))
             self._finished.append(held)
 
     def write(self) -> None:
@@ -92,11 +92,7 @@ class FlightRecorder:
         self._size += size
         return copied(info)
 
-    @staticmethod
-    def _settled(info: TensorInfo) -> TensorInfo:
-        return info if isinstance(info.tensor, Tensor) else described(info, _TOO_LARGE)
-
-    def _trips(self, held: _Held) -> bool:
+    def _triggers_write(self, held: _Held) -> bool:
         """Whether this is the run's first NaN or infinity, or the first that this operator made.
 
         The second rule keeps a harmless -inf in a mask from using up the only chance.
@@ -105,13 +101,18 @@ class FlightRecorder:
         key = launch.info.type, launch.info.name
         outputs = [info for info in launch.tensors if info.type is TensorType.OUTPUT]
         found = _nonfinite(outputs or [i for i in launch.tensors if i.type is TensorType.INPUT])
-        if not found or key in self._tripped:
+        if not found or key in self._triggered:
             return False
         received = _nonfinite([info for info in held.before if info.type is TensorType.INPUT])
-        if self._tripped and found <= received:
+        if self._triggered and found <= received:
             return False
-        self._tripped.add(key)
+        self._triggered.add(key)
         return True
+
+
+def _detached(info: TensorInfo) -> TensorInfo:
+    """`info` if it holds a copy, and otherwise only a description of the live tensor."""
+    return info if isinstance(info.tensor, Tensor) else described(info, _TOO_LARGE)
 
 
 def _nonfinite(infos: list[TensorInfo]) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, Protocol, Self
 
-from adump.model.errors import AdumpError
+from adump.model.errors import return_code
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task, TensorType
 from adump.storage.records import TensorRecord
@@ -18,7 +18,8 @@ from adump.storage.records import TensorRecord
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _COMMANDS = f"{_PACKAGE}cli{os.sep}"
 READ_LATE = "its inputs were read after the kernel ran, so it may have changed them"
-_LONGEST_TEXT = 1 << 20
+_LONGEST_TEXT = 1 << 20  # characters kept of an exception's message, and of its traceback
+_LONGEST_LINE = 200  # characters kept of a call site's source line
 _call_sites: dict[tuple[str, int], CallSite] = {}
 
 
@@ -79,13 +80,13 @@ class Launch:
         """A second reading of each buffer, such as `args after execute`."""
         buffers = (self.info.details and self.info.details.buffers) or {}
         return tuple(
-            replace(info, name=after_name(info.name))
+            replace(info, name=_after_name(info.name))
             for info in self.read_buffers()
             if info.name in buffers
         )
 
 
-def after_name(name: str) -> str:
+def _after_name(name: str) -> str:
     return name.replace("before", "after") if "before" in name else f"{name} after"
 
 
@@ -99,7 +100,7 @@ def call_site(frame: FrameType | None) -> CallSite | None:
         if code.co_filename.startswith(_COMMANDS):  # a command ran it, and no line of a user's
             break
         if not code.co_filename.startswith(_PACKAGE):
-            line = linecache.getline(*key).strip()[:200]
+            line = linecache.getline(*key).strip()[:_LONGEST_LINE]
             return _call_sites.setdefault(key, CallSite(*key, code.co_name, line))
         frame = frame.f_back
     return None
@@ -112,7 +113,7 @@ def exception_info(error: BaseException, task: Task | None) -> ExceptionInfo:
         message = "(its message could not be read)"
     return ExceptionInfo(
         **(asdict(task) if task else {}),
-        return_code=(error.code or 0) if isinstance(error, AdumpError) else 0,
+        return_code=return_code(error),
         type=type(error).__name__,
         message=message[:_LONGEST_TEXT],
         traceback="".join(traceback.format_exception(error))[-_LONGEST_TEXT:],

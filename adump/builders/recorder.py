@@ -140,23 +140,31 @@ class Recorder:
         `args_after` is the argument block as read back from the device. `error` adds a Python
         exception's type and traceback.
         """
-        ids = ExceptionInfo(device_id, task_id, stream_id, return_code, context_id, thread_id)
         python = exception_info(error, None) if error else ExceptionInfo()
         exception = replace(
-            ids, type=python.type, message=message or python.message, traceback=python.traceback
+            python,
+            device_id=device_id,
+            task_id=task_id,
+            stream_id=stream_id,
+            return_code=return_code,
+            context_id=context_id,
+            thread_id=thread_id,
+            message=message or python.message,
         )
         if self._closed:
             warn(f"{self.path} is closed, so this was not recorded: {exception}")
         entry, others = self._registry.find(exception.task)
-        self._leave_parent()
+        self._reopen_if_forked()
         if self._closed or not (sink := self._sink):
             return entry is not None
         self.flush()
-        notes = [f"{others} earlier launch(es) had the same ids; this is the newest"] * (others > 0)
+        reused = f"{others} earlier launch(es) had the same ids; this is the newest"
+        notes = [reused] if others else []
         if entry is None or entry.reported:
             again = "an exception with these ids was reported before"
             notes = [again if entry else "no registered operator has these ids"]
-            unknown = OperatorInfo("DeviceException", str(exception.task), True, exception.task, ())
+            task = exception.task
+            unknown = OperatorInfo("DeviceException", str(task), aging=True, task=task, tensors=())
             launch: Launch | None = Launch(self, unknown, None)
             index, tensors = None, tuple[TensorInfo, ...]()
         else:
@@ -167,7 +175,9 @@ class Recorder:
             launch.start, launch.step = launch.start or time.time_ns(), launch.step or self._step
             sink.begin(launch, tensors)
             sink.end(launch, tensors)
-            index, notes = launch.index, notes + [READ_LATE] * bool(tensors)
+            index = launch.index
+            if tensors:
+                notes.append(READ_LATE)
         after = launch.buffers_after() if launch else ()
         if args_after is not None:
             after += (DeviceInfo("args after execute", 0, len(data := bytes(args_after)), data),)
@@ -178,7 +188,7 @@ class Recorder:
 
     def _start(self, launch: Launch) -> None:
         if self._forked:
-            self._leave_parent()
+            self._reopen_if_forked()
         details = launch.info.details
         launch.step = self._step if details is None or details.step is None else details.step
         launch.order = next(self._orders)
@@ -236,7 +246,7 @@ class Recorder:
         self._reset()
         self._forked = self._recorded = True
 
-    def _leave_parent(self) -> None:
+    def _reopen_if_forked(self) -> None:
         """A forked child that records needs a file of its own."""
         if not self._forked or self._closed:
             return

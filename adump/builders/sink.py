@@ -243,10 +243,8 @@ class Sink:
             record.axes, record.batch = details.axes, details.batch
             record.layout = details.layout or record.layout
             record.attrs = values.encode_all(details.attrs or {}) or None
-            record.device, record.note = (
-                details.device or record.device,
-                record.note or details.note,
-            )
+            record.device = details.device or record.device
+            record.note = record.note or details.note
         if keep is _DATA and tensor.has_data:
             self.writer.store(record, tensor)
         elif keep is not _SHAPE:

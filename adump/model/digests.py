@@ -12,6 +12,7 @@ SUM_BYTES = 16
 
 Bytes = bytes | bytearray | memoryview
 
+chunk_sum = xxh3_128_digest
 small_digest = xxh3_128_hexdigest  # the digest of up to one chunk
 
 
@@ -39,10 +40,6 @@ def chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
         held = rest[whole:]  # copied only if more follows
     if held:
         yield held
-
-
-def chunk_sum(chunk: Bytes) -> bytes:
-    return xxh3_128_digest(chunk)
 
 
 def digest_of_sums(sums: Bytes, nbytes: int) -> str:

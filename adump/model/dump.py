@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+_MOST_SEARCHED = 10_000  # operators whose names are searched for a near match
+_MOST_LISTED = 8  # indices in an error message
+
+
 class Operators(Sequence[Operator]):
     """Operators that are read when asked for, so that a dump may hold millions."""
 
@@ -104,12 +108,13 @@ class Dump:
             span = f"its indices are 0 to {len(self.ops) - 1}" if self.ops else "it has none"
             raise AdumpError(f"{self.path} has no operator {key}: {span}")
         if not found:
-            near = suggestion(str(key), {op.name for op in self.ops[:10_000]})
+            near = suggestion(str(key), {op.name for op in self.ops[:_MOST_SEARCHED]})
             raise AdumpError(
                 f"{self.path} has no operator named {key!r}.{near or ' `adump ls` lists them.'}"
             )
         if len(found) > 1:
-            some = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+            some = ", ".join(map(str, found[:_MOST_LISTED]))
+            some += ", ..." if len(found) > _MOST_LISTED else ""
             raise AdumpError(
                 f"{self.path} has {len(found)} operators named {key!r}; give an index: {some}"
             )

@@ -1,8 +1,9 @@
 """The errors and warnings that adump raises on purpose."""
 
+import contextlib
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from adump.model.codes import INVALID_PARAMETER
 
@@ -38,6 +39,20 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A ' Did you mean ...?' sentence to append to a message, or nothing."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def return_code(error: BaseException) -> int:
+    """CANN's code for an error, or 0 if it has none."""
+    return (error.code or 0) if isinstance(error, AdumpError) else 0
+
+
+@contextlib.contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Add the message of an `AdumpError` to `problems`, and continue after the block."""
+    try:
+        yield
+    except AdumpError as error:
+        problems.append(str(error))
 
 
 def warn(message: str) -> None:

@@ -1,6 +1,6 @@
 """An operator as its launcher describes it: live tensors, before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Self
@@ -10,7 +10,7 @@ import msgspec
 from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout, Task, TensorType
 
 
-class _Quick(msgspec.Struct, frozen=True, eq=False):
+class _Struct(msgspec.Struct, frozen=True, eq=False):
     """Made for every launch. A frozen dataclass takes ten times as long to build."""
 
     def but(self, **changes: Any) -> Self:
@@ -39,7 +39,7 @@ class TensorDetails:
     note: str = ""
 
 
-class TensorInfo(_Quick, frozen=True):
+class TensorInfo(_Struct, frozen=True):
     """A live tensor. `args_offset` is the index of its 8-byte slot in the argument block."""
 
     tensor: Any
@@ -68,7 +68,7 @@ class OperatorDetails:
     notes: tuple[str, ...] = ()
 
 
-class OperatorInfo(_Quick, frozen=True):
+class OperatorInfo(_Struct, frozen=True):
     """One launch. Among `arguments`, a `TensorRef` marks where a tensor stood in the call."""
 
     type: str
@@ -80,3 +80,14 @@ class OperatorInfo(_Quick, frozen=True):
     additional_info: Mapping[str, str] = {}
     arguments: Mapping[str, Any] = {}
     details: OperatorDetails | None = None
+
+
+def call_info(
+    op_type: str,
+    name: str,
+    tensors: Iterable[TensorInfo],
+    arguments: Mapping[str, Any],
+    details: OperatorDetails | None = None,
+) -> OperatorInfo:
+    """The `OperatorInfo` of a function call, which has no device task or device memory."""
+    return OperatorInfo(op_type, name, True, None, tuple(tensors), (), {}, arguments, details)

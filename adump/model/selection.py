@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterable
 
 from adump.model.errors import invalid
-from adump.model.validation import integer, text
+from adump.model.validation import as_list, integer, text
 
 
 class Patterns:
     """Names, each either exact or a shell pattern such as `layer*/conv`."""
 
     def __init__(self, field: str, patterns: str | Iterable[str]) -> None:
-        several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        self.patterns = tuple(text(field, item) for item in (patterns if several else [patterns]))
+        self.patterns = tuple(text(field, item) for item in as_list(patterns))
         self._match = re.compile("|".join(map(fnmatch.translate, self.patterns)) or "(?!)").match
 
     def __contains__(self, name: str) -> bool:
@@ -32,8 +31,7 @@ class Numbers:
         elif isinstance(numbers, range) and numbers.step == 1:
             self.ranges = [numbers]
         else:
-            items = numbers if isinstance(numbers, Iterable) else [numbers]
-            self.ranges = [range(n := integer(field, item, 0), n + 1) for item in items]
+            self.ranges = [range(n := integer(field, item, 0), n + 1) for item in as_list(numbers)]
 
     def __contains__(self, number: int | None) -> bool:
         return number is not None and any(number in span for span in self.ranges)

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.records import Statistics
+
+_SAFE_SQUARES = 1e280  # a sum of squares this far inside float64's range has lost nothing
 
 
 def real_values(block: Array) -> Array:
@@ -23,7 +26,7 @@ def l2_norm(values: Array) -> float:
     """The norm of flat, finite, real values, also where their squares overflow or underflow."""
     with np.errstate(all="ignore"):
         total = float(np.einsum("i,i", values, values))
-        if 1e-280 < total < 1e280:
+        if 1 / _SAFE_SQUARES < total < _SAFE_SQUARES:
             return math.sqrt(total)
         scale = np.abs(values).max(initial=0)
         return float(scale * np.sqrt(np.square(values / scale).sum())) if scale else 0.0
@@ -62,11 +65,12 @@ def measure(blocks: Iterable[Array]) -> Statistics:
             means.append(mean if math.isfinite(mean) else float((values / values.size).sum()))
         counts.append(values.size)
         norm = math.hypot(norm, l2_norm(values))
+    counted = Statistics(nan=nan, posinf=posinf, neginf=neginf, zeros=zeros)
     if not counts:
-        return Statistics(nan=nan, posinf=posinf, neginf=neginf, zeros=0)
+        return counted
     total = sum(counts)
     mean = sum(mean * (count / total) for mean, count in zip(means, counts, strict=True))
-    return Statistics(min(extremes), max(extremes), mean, norm, nan, posinf, neginf, zeros)
+    return replace(counted, min=min(extremes), max=max(extremes), mean=mean, norm=norm)
 
 
 def histogram(blocks: Iterable[Array], low: float, high: float, bins: int) -> list[int]:

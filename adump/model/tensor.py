@@ -117,8 +117,8 @@ class Tensor:
         for axis, (item, length) in enumerate(zip(keys, self.shape, strict=True)):
             if isinstance(item, slice):
                 chosen = range(length)[item]
-                ends = (chosen[0], chosen[-1]) if chosen else (0, -1)
-                box.append(slice(min(ends), max(ends) + 1) if chosen else slice(0, 0))
+                low, high = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
+                box.append(slice(low, high + 1))
                 picks.append(slice(None, None, chosen.step))
             elif -length <= operator.index(item) < length:
                 box.append(slice(item % length, item % length + 1))

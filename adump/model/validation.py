@@ -1,6 +1,7 @@
 """Checks of the settings that users pass in. Each fails with CANN's code 100000."""
 
 import operator
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -34,17 +35,14 @@ def text(field: str, value: Any) -> str:
 
 
 def member(field: str, value: Any, kind: type[E]) -> E:
-    """The member of `kind` that is, or has the value, `value`."""
+    """The member of the enum `kind` that is `value`, or has it as its value."""
     try:
         return kind(value)
     except ValueError:
-        names = ", ".join(f"{kind.__name__}.{item.name}" for item in kind)
-        raise invalid(field, value, f"one of {names}") from None
+        names = (item if isinstance(item, str) else f"{kind.__name__}.{item.name}" for item in kind)
+        raise invalid(field, value, f"one of {', '.join(names)}") from None
 
 
-def choice(field: str, value: Any, kind: type[E]) -> E:
-    """As `member`, for an enum that users spell as text."""
-    try:
-        return kind(value)
-    except ValueError:
-        raise invalid(field, value, f"one of {', '.join(item.value for item in kind)}") from None
+def as_list(value: Any) -> list[Any]:
+    """The items of a setting that may be one item or several. A string is one item."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -1,8 +1,8 @@
 """Choosing the reader for a file or a folder. A reader is imported only once it is chosen."""
 
+import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from adump.readers.formats import ADUMP, RAW, READERS, by_content, by_name, form
 from adump.readers.native import NativeDump
 from adump.readers.overrides import Overrides
 from adump.readers.payloads import opened
+
+_MOST_LISTED = 100  # files of other formats that a dump's metadata names
 
 
 def open_dump(
@@ -34,7 +36,7 @@ def open_dump(
     """
     path = Path(path)
     options = {"salvage": salvage, "dtype": dtype, "shape": shape, "axes": axes}
-    opener = _Opener(salvage, Overrides.parse(dtype, shape, axes), options)
+    overrides = Overrides.parse(dtype, shape, axes)
     try:
         is_folder, is_file, exists = path.is_dir(), path.is_file(), path.exists()
     except OSError as error:
@@ -42,69 +44,67 @@ def open_dump(
     if not is_folder and not is_file:
         cause = "is not a regular file" if exists else "does not exist"
         raise AdumpError(f"{path} {cause}; check the path")
-    dump = opener.folder(path) if is_folder else opener.file(path)
+    dump = (_open_folder if is_folder else _open_file)(path, overrides, options)
     dump.options = options
     return dump
 
 
-@dataclass(frozen=True, slots=True)
-class _Opener:
-    salvage: bool
-    overrides: Overrides
-    options: Mapping[str, Any]
+def _open_file(path: Path, overrides: Overrides, options: Mapping[str, Any]) -> Dump:
+    kind = by_content(path)
+    if kind == ADUMP:
+        return NativeDump(path, options["salvage"], overrides)
+    start = _start(path)
+    kind = kind or by_name(path)
+    if kind in ("", RAW) and start == NANO and not overrides.dtypes:
+        kind = "CANN"
+    return _open_foreign(path, {path: kind or RAW}, overrides, [])
 
-    def file(self, path: Path) -> Dump:
-        kind = by_content(path)
-        if kind == ADUMP:
-            return self._native(path)
-        start = _start(path)
-        kind = kind or by_name(path)
-        if kind in ("", RAW) and start == NANO and not self.overrides.dtypes:
-            kind = "CANN"
-        return self._foreign(path, {path: kind or RAW}, [])
 
-    def _native(self, path: Path) -> Dump:
+def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -> Dump:
+    """Read a folder as one run of adump files, or else with the first reader that has files in it.
+
+    File names decide only if no file is recognised by its content.
+    """
+
+    def open_rank(path: Path) -> Dump:
         if _start(path) and by_content(path) != ADUMP:
             raise AdumpError(f"{path} is not an adump file, or its header is lost; copy it again")
-        dump = NativeDump(path, self.salvage, self.overrides)
-        dump.options = self.options
+        dump = NativeDump(path, options["salvage"], overrides)
+        dump.options = options
         return dump
 
-    def folder(self, root: Path) -> Dump:
-        problems: list[str] = []
-        sure: dict[Path, str] = {}
-        for path in folders.walk(root, problems, skip=["dump_tensor_data"]):
-            try:
-                sure[path] = by_content(path)
-            except AdumpError:
-                sure[path] = ""  # its reader reports it, if it has a dump's name
-        likely = {path: kind or by_name(path) for path, kind in sure.items()}
-        held = set(sure.values()) - {""} or set(likely.values())
-        families = ({n for n, f in formats().items() if f.reader == reader} for reader in READERS)
-        family = next((family for family in families if held & family), set())
-        native = [path for path, kind in sure.items() if kind == ADUMP]
-        if native and (not family or any(path.parent == root for path in native)):
-            lost = [path for path in sure if likely[path] == "HDF5" and not sure[path]]
-            run = ranks.open_ranks(root, [*native, *lost], self._native)
-            run.problems = [*problems, *run.problems]
-            return run
-        if not family:
-            why = f": {problems[0]}" if problems else "; check the path"
-            raise AdumpError(f"{root} holds no dump that adump can read{why}")
-        files = {path: kind for path, kind in likely.items() if kind and kind in family}
-        dump = self._foreign(root, files, problems)
-        others = [path for path, kind in sure.items() if kind and kind not in family]
-        if others:
-            names = [path.relative_to(root).as_posix() for path in others[:100]]
-            dump.metadata = {**dump.metadata, "files_of_other_formats": names}
-        return dump
+    problems: list[str] = []
+    sure = dict.fromkeys(folders.walk(root, problems, skip=["dump_tensor_data"]), "")
+    for path in sure:
+        with contextlib.suppress(AdumpError):  # if it is named like a dump, its reader reports it
+            sure[path] = by_content(path)
+    likely = {path: kind or by_name(path) for path, kind in sure.items()}
+    present = set(sure.values()) - {""} or set(likely.values())
+    families = ({n for n, f in formats().items() if f.reader == reader} for reader in READERS)
+    family = next((family for family in families if present & family), set())
+    native = [path for path, kind in sure.items() if kind == ADUMP]
+    if native and (not family or any(path.parent == root for path in native)):
+        damaged = [path for path in sure if likely[path] == "HDF5" and not sure[path]]
+        return ranks.open_ranks(root, [*native, *damaged], open_rank, problems)
+    if not family:
+        why = f": {problems[0]}" if problems else "; check the path"
+        raise AdumpError(f"{root} holds no dump that adump can read{why}")
+    files = {path: kind for path, kind in likely.items() if kind in family}
+    dump = _open_foreign(root, files, overrides, problems)
+    if others := [path for path, kind in sure.items() if kind and kind not in family]:
+        names = [path.relative_to(root).as_posix() for path in others[:_MOST_LISTED]]
+        dump.metadata = {**dump.metadata, "files_of_other_formats": names}
+    return dump
 
-    def _foreign(self, root: Path, files: Mapping[Path, str], problems: list[str]) -> Dump:
-        read = extensions.load(formats()[next(iter(files.values()))].reader)
-        dump: Dump = read(root, files, self.overrides, problems)
-        if problems and not dump.ops:
-            raise AdumpError(problems[0])
-        return dump
+
+def _open_foreign(
+    root: Path, files: Mapping[Path, str], overrides: Overrides, problems: list[str]
+) -> Dump:
+    read = extensions.load(formats()[next(iter(files.values()))].reader)
+    dump: Dump = read(root, files, overrides, problems)
+    if problems and not dump.ops:
+        raise AdumpError(problems[0])
+    return dump
 
 
 def _start(path: Path) -> bytes:

@@ -12,6 +12,7 @@ from adump.model.operator import Operator
 from adump.model.selection import Numbers
 
 _MOST_RANKS = 1 << 20
+_MOST_LISTED = 8
 
 
 class Run(Dump):
@@ -32,12 +33,12 @@ class Run(Dump):
             incomplete.insert(0, f"rank {_listed(missing)} is missing")
         shared = {k: v for k, v in self._parts[0].metadata.items() if k not in ("rank", "pid")}
         super().__init__(
-            folder,
-            f"{len(ranks)} ranks of {self._parts[0].format}",
-            Operators(self._starts[-1], self._load),
-            {**shared, "ranks": self._ranks, "missing_ranks": missing},
-            problems,
-            "; ".join(incomplete),
+            path=folder,
+            format=f"{len(ranks)} ranks of {self._parts[0].format}",
+            ops=Operators(self._starts[-1], self._load),
+            metadata={**shared, "ranks": self._ranks, "missing_ranks": missing},
+            problems=problems,
+            incomplete="; ".join(incomplete),
         )
 
     def _load(self, index: int) -> Operator:
@@ -65,8 +66,10 @@ class Run(Dump):
             part.close()
 
 
-def open_ranks(folder: Path, files: Sequence[Path], open_file: Callable[[Path], Dump]) -> Dump:
-    """Open adump files, one for each rank. One that cannot be read is a problem of the run."""
+def open_ranks(
+    folder: Path, files: Sequence[Path], open_file: Callable[[Path], Dump], earlier: list[str]
+) -> Dump:
+    """Open one adump file per rank. Unreadable ones are added to the `earlier` problems."""
     ranks: dict[int, Dump] = {}
     problems = []
     for path in files:
@@ -87,7 +90,7 @@ def open_ranks(folder: Path, files: Sequence[Path], open_file: Callable[[Path], 
             ranks[rank] = part
     if not ranks:
         raise AdumpError(problems[0])
-    return Run(folder, ranks, problems)
+    return Run(folder, ranks, earlier + problems)
 
 
 def _missing(ranks: dict[int, Dump]) -> list[int]:
@@ -100,5 +103,5 @@ def _missing(ranks: dict[int, Dump]) -> list[int]:
 
 
 def _listed(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return ", ".join(map(str, ranks[:8])) + more
+    more = f" and {len(ranks) - _MOST_LISTED} more" if len(ranks) > _MOST_LISTED else ""
+    return ", ".join(map(str, ranks[:_MOST_LISTED])) + more

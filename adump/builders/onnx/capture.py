@@ -10,7 +10,7 @@ import numpy as np
 from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.model.errors import AdumpError
-from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
+from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo, call_info
 from adump.model.records import TensorType
 from adump.model.values import Opaque, TensorRef
 
@@ -119,9 +119,7 @@ class OnnxRun:
         # Exporters name a node by the modules around it: /encoder/layer.0/MatMul.
         module = node.name.rpartition("/")[0].strip("/").replace("/", ".")
         details = OperatorDetails(module=module, context={"onnx": about})
-        return OperatorInfo(
-            node.op_type, _name(node), True, None, tuple(tensors), (), {}, arguments, details
-        )
+        return call_info(node.op_type, _name(node), tensors, arguments, details)
 
 
 def _name(node: "NodeProto") -> str:

@@ -14,6 +14,7 @@ NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor
 
 # A peer may join an asynchronous collective only after this rank has gone on to something else.
 PATIENCE_SECONDS = 10.0
+_POLL_SECONDS = 0.0002
 _POINT_TO_POINT = ("send", "recv", "recv_any_source")
 
 
@@ -22,13 +23,15 @@ def collective_schema(operator: Any) -> Schema:
     """c10d's schemas do not mark what is written, but their argument names do."""
     schema = schema_of(operator)
     if operator.namespace != "c10d":
-        return replace(schema, unread=tuple(schema.defaults) * (schema.base == "wait_tensor"))
+        return replace(
+            schema, unread=tuple(schema.defaults) if schema.base == "wait_tensor" else ()
+        )
     outs = tuple(
         name for name in schema.defaults if name.startswith("output") and "size" not in name
     )
-    in_place = ("tensors",) * (not outs and schema.name != schema.base)
-    unread = ("tensors", "tensor") * (schema.base.startswith("recv") or "barrier" in schema.base)
-    written = outs or in_place
+    written = outs or (("tensors",) if schema.name != schema.base else ())
+    reads_nothing = schema.base.startswith("recv") or "barrier" in schema.base
+    unread = ("tensors", "tensor") if reads_nothing else ()
     return replace(schema, returns=(), outs=outs, written=written, mutated=written, unread=unread)
 
 
@@ -40,13 +43,13 @@ def finished(operator: Any, arguments: dict[str, Any], returned: Any) -> bool:
     if base in _POINT_TO_POINT:  # gloo's can be waited for only once, and that is the program's
         return False
     for leaf in leaves(returned):
-        if isinstance(leaf, torch.ScriptObject):
-            work = torch.distributed.Work.unbox(leaf)
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            while work is not None and arguments.get("async_op", True) and not work.is_completed():
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.0002)
-            if work is not None:
-                work.wait()
+        work = torch.distributed.Work.unbox(leaf) if isinstance(leaf, torch.ScriptObject) else None
+        if work is None:
+            continue
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while arguments.get("async_op", True) and not work.is_completed():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        work.wait()
     return True

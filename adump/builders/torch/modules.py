@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from adump.builders.calls import split_arguments
 from adump.builders.launch import call_site
 from adump.builders.recorder import Recorder
-from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
-from adump.model.records import CallSite, TensorType
+from adump.model.info import OperatorDetails, call_info
+from adump.model.records import CallSite
 from adump.model.values import leaves
 
 MODULE_TYPE = "Module"
@@ -105,13 +105,12 @@ def recording(recorder: Recorder) -> AbstractContextManager[None]:
         tensors, arguments = split_arguments(given, {})
         context = {"class": type(module).__qualname__}
         details = OperatorDetails(module=path, call_site=user_line(), context=context)
-        info = OperatorInfo(MODULE_TYPE, path, True, None, tensors, (), {}, arguments, details)
-        with recorder.op(info) as launch:
+        with recorder.op(call_info(MODULE_TYPE, path, tensors, arguments, details)) as launch:
             result = run()
             try:
                 for leaf in leaves(result):
                     if isinstance(leaf, torch.Tensor):
-                        launch.add(TensorInfo(leaf, TensorType.OUTPUT))
+                        launch.output(leaf)
             except RecursionError as error:
                 launch.notes += (f"part of the result was not stored: {error}",)
         return result

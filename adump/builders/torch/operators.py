@@ -20,7 +20,13 @@ from adump.builders.torch import collectives
 from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
 from adump.builders.torch.schema import Schema, named_leaves, schema_of
 from adump.model import torch_adapter
-from adump.model.info import Keep, OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
+from adump.model.info import (
+    Keep,
+    OperatorDetails,
+    TensorDetails,
+    TensorInfo,
+    call_info,
+)
 from adump.model.records import CallSite, TensorType
 from adump.model.traits import Traits
 from adump.model.values import leaves, map_leaves
@@ -42,7 +48,7 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"}
 def recording(recorder: Recorder) -> Iterator[None]:
     """Record this thread's operators, and their backward passes, until the capture closes."""
     paths = ModulePaths()
-    mode = _Mode(recorder, paths)
+    mode = _RecordingMode(recorder, paths)
     mode.__enter__()  # type: ignore[no-untyped-call]
     try:
         with paths.following():
@@ -50,20 +56,20 @@ def recording(recorder: Recorder) -> Iterator[None]:
     finally:
         # Closed from another thread or under a later mode, it stays and lets everything through.
         mode.closed = True
-        while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _Mode):
+        while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _RecordingMode):
             if not top.closed:
                 break
             top.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
-class _Mode(_python_dispatch.TorchDispatchMode):
+class _RecordingMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder, paths: ModulePaths) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.closed = False
         self._recorder = recorder
-        self._origins = _Origins(paths)
+        self._sites = _CallSites(paths)
         self._unwritten = _Unwritten()
 
     def __torch_dispatch__(
@@ -84,8 +90,8 @@ class _Mode(_python_dispatch.TorchDispatchMode):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         collective = func.namespace in collectives.NAMESPACES
         schema = collectives.collective_schema(func) if collective else schema_of(func)
-        module, site, backward = self._origins.now()
-        name = "/".join(filter(None, (module, "backward" * backward, schema.name)))
+        module, site, backward = self._sites.now()
+        name = "/".join(filter(None, (module, "backward" if backward else "", schema.name)))
         given = schema.bind(args, kwargs)
         if not self._recorder.wants(schema.type, name):
             returned = func(*args, **kwargs)
@@ -98,12 +104,11 @@ class _Mode(_python_dispatch.TorchDispatchMode):
         devices = list(dict.fromkeys(info.tensor.device for info in tensors))
         if isinstance(given.get("device"), torch.device):
             devices.insert(0, given["device"])
-        traits = Traits(schema.computes, schema.is_random(given), collective)
+        traits = Traits(schema.computes, random=schema.is_random(given), collective=collective)
         context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
         context |= traits.stored() | ({"backward": True} if backward else {})
         details = OperatorDetails(_precision(schema, tensors), module, site, context=context)
-        info = OperatorInfo(schema.type, name, True, None, tensors, (), {}, arguments, details)
-        with self._recorder.op(info) as launch:
+        with self._recorder.op(call_info(schema.type, name, tensors, arguments, details)) as launch:
             if returned is None:
                 returned = func(*args, **kwargs)
             final = not collective or collectives.finished(func, given, returned)
@@ -197,8 +202,9 @@ def _portable(value: Any) -> Any:
 
 def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
     """The lower precision that the program lets a float32 product use, such as cuDNN's TF32."""
-    kind = "matmul" if schema.base in _PRODUCTS else "conv" * ("convolution" in schema.base)
-    if not (kind and tensors and tensors[0].tensor.dtype is torch.float32):
+    kind = "conv" if "convolution" in schema.base else "matmul"
+    is_product = kind == "conv" or schema.base in _PRODUCTS
+    if not (is_product and tensors and tensors[0].tensor.dtype is torch.float32):
         return ""
     device, backends = tensors[0].tensor.device.type, torch.backends
     owner: Any = getattr(torch, device, None)
@@ -212,7 +218,7 @@ def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
     return "tf32" if allowed else ""
 
 
-class _Origins:
+class _CallSites:
     """Where an operator comes from. A backward one has the module and line of its forward one."""
 
     def __init__(self, paths: ModulePaths) -> None:

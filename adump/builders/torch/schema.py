@@ -101,17 +101,18 @@ def schema_of(operator: Any) -> Schema:
         base.endswith("_like") or base.startswith("new_") or (base in _OVERWRITING and base != name)
     )
     query = aten and base.startswith(_QUERIES)
-    names = tuple(argument.name for argument in schema.arguments)
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    unread = ("self",) if shape_only else ()
     return Schema(
         type=str(operator),
         name=name,
         base=base,
-        defaults={argument.name: argument.default_value for argument in schema.arguments},
+        defaults=defaults,
         returns=tuple(returns),
         outs=tuple(a.name for a in mutated if a.is_out and aten),
         written=tuple(a.name for a in mutated if a.name not in returns),
         mutated=tuple(a.name for a in mutated),
-        unread=names if uninitialised or query else ("self",) * shape_only,
+        unread=tuple(defaults) if uninitialised or query else unread,
         view=view and not uninitialised,
         uninitialised=uninitialised,
         computes=not (view or uninitialised or query),
