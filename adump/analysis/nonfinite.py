@@ -22,7 +22,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """One tensor's NaN and infinite elements; 1 stands for "some" where only extremes were kept."""
+    """A tensor's NaN and infinite counts. With only min and max recorded, 1 means "some"."""
 
     label: str
     nan: int
@@ -42,7 +42,7 @@ class Sighting:
 
 
 class Search:
-    """Counts each content once. `unseen` tensors had no data to search, or damaged data."""
+    """Finds NaN and infinity, scanning equal data once. `unseen` counts unreadable tensors."""
 
     def __init__(self) -> None:
         self.unseen = 0
@@ -54,7 +54,7 @@ class Search:
             finished = op.outputs if op.status == "ok" else ()
             outputs = self._counts(finished, "") + self._counts(op.changed_inputs, " after")
             if inputs or outputs:
-                # Infinity in and NaN out, as from a fully masked softmax, is still this one's NaN.
+                # Turning infinity into NaN, as a fully masked softmax does, counts as making it.
                 new_nan = any(c.nan for c in outputs) and not any(c.nan for c in inputs)
                 origin = Role.MADE if new_nan or not inputs else Role.RECEIVED
                 yield Sighting(op, origin, inputs, outputs)
@@ -92,19 +92,19 @@ def _recorded(tensor: Tensor) -> tuple[int, int] | None:
 
 
 def firsts(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
-    """The first sighting and, if that has only infinities as masks do, the first with a NaN."""
+    """The first sighting and, if that has only infinities (as masks do), the first NaN."""
     if len({sighting.op.rank for sighting in sightings}) > 1:
         starts: dict[int | None, int] = {}
         for op in dump.ops:
             starts.setdefault(op.rank, op.index)
-        # Ranks run one program, so its order holds across hosts where their clocks do not.
+        # Hosts' clocks differ, so order by position in the program, which all ranks share.
         sightings = sorted(sightings, key=lambda s: (s.op.step, s.op.index - starts[s.op.rank]))
     found = [_innermost(sightings), _innermost([s for s in sightings if s.has_nan])]
     return [sighting for sighting in dict.fromkeys(found) if sighting]
 
 
 def _innermost(sightings: list[Sighting]) -> Sighting | None:
-    """An operator's outputs come after everything that ran inside it."""
+    """The first sighting, or one nested in it: inner operators write their outputs earlier."""
     first = next(iter(sightings), None)
     for sighting in sightings:
         if first and first.origin is Role.MADE and sighting.op.parent == first.op.index:

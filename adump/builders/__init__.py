@@ -1,1 +1,1 @@
-"""The way in: describing operators, and capturing them into a dump."""
+"""Describing operators, and capturing them into a dump."""

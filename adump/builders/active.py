@@ -1,9 +1,9 @@
-"""The captures that are open. Programs that never capture import this too, so it stays light."""
+"""The captures that are open. Programs that never capture import this too, so it imports little."""
 
 from contextvars import ContextVar
 from typing import Any
 
-# The open recorders of the whole process, so that threads record without being told to.
+# All open recorders. A thread without a capture of its own records into the newest.
 OPEN: list[Any] = []
 # A thread that opened a capture of its own records into that one.
 OWN: ContextVar[Any] = ContextVar("adump.recorder", default=None)

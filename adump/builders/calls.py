@@ -1,4 +1,4 @@
-"""A Python call as an operator: which arguments are tensors, and what came back."""
+"""Recording a Python call as an operator: finding the tensors in its arguments and result."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,7 +51,7 @@ def add_results(launch: Launch, result: Any) -> None:
             if not any(leaf is out or adapters.overlaps(leaf, out) for out in declared):
                 launch.output(leaf, name)
         elif isinstance(leaf, int | float | complex | np.generic):
-            if not (declared and isinstance(leaf, int | np.integer | np.bool)):  # or it is a status
+            if not (declared and isinstance(leaf, int | np.integer | np.bool)):  # not a status code
                 launch.output(np.asarray(leaf), name)
         elif leaf is not None:
             launch.notes += (f"a result of type {type(leaf).__name__} was not stored",)
@@ -118,7 +118,7 @@ class RecordedFunction(Generic[R]):
     ) -> Iterator[tuple[str, Any]]:
         try:
             bound = self._signature.bind(*args, **kwargs)
-        except TypeError:  # the call itself is about to raise this, in its own words
+        except TypeError:  # the call itself is about to raise this, with a better message
             return
         bound.apply_defaults()
         for position, (name, value) in enumerate(bound.arguments.items()):

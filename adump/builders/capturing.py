@@ -40,12 +40,11 @@ def capture(
 ) -> Recorder:
     """Start recording into `path`, in which {rank} and {pid} are filled in.
 
-    `mode` is "full", "statistics", "exceptions" or "flight"; `last` implies the last of these.
-    `memory` caps what the flight recorder and the exception registry each keep alive.
-    `names`, `types`, `steps` and `ranks` filter operators, and `tensors` ("inputs" or "outputs")
-    their data. docs/capture.md has the details.
-    `torch=True` records every PyTorch operator, and `torch="modules"` every module call.
-    `frameworks` names those that other packages add, whose operators are then recorded too.
+    `mode` is "full", "statistics", "exceptions" or "flight"; `last` implies "flight". `memory` caps
+    the bytes that the flight recorder and the exception registry each keep alive. `names`, `types`,
+    `steps` and `ranks` choose the operators to record, and `tensors` ("inputs" or "outputs") whose
+    data to keep. `torch=True` records every PyTorch operator, and `torch="modules"` every module
+    call. `frameworks` names plug-in frameworks to record as well. docs/capture.md has the details.
     """
     chosen = member("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
@@ -70,7 +69,7 @@ def capture(
     )
     if torch not in list(_TORCH):
         raise invalid("torch", torch, 'True, False or "modules"')
-    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # a refusal leaves no file
+    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # before a file is made
     recorder = Recorder(settings)
     for recording in hooks:
         recorder.hooks.enter_context(recording(recorder))

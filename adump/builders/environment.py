@@ -1,4 +1,4 @@
-"""What a dump says about the process that wrote it."""
+"""The metadata that describes the capturing process."""
 
 import os
 import platform
@@ -15,7 +15,7 @@ def number_variable(name: str) -> int | None:
     value = os.environ.get(name, "").strip()
     if value and not (value.isascii() and value.removeprefix("-").isdigit()):
         raise invalid(f"the environment variable {name}", value, "an integer")
-    return int(value) if value and int(value) >= 0 else None  # launchers say "none" with -1
+    return int(value) if value and int(value) >= 0 else None  # launchers use -1 for "none"
 
 
 def versions() -> dict[str, str]:

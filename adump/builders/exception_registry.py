@@ -1,4 +1,4 @@
-"""Launches by their ids, since a device reports an exception late and by ids alone."""
+"""Finds a launch by its ids, because a device reports an exception late and gives only those."""
 
 import threading
 import weakref
@@ -16,7 +16,7 @@ _RELEASED = "not stored: it was freed before the exception was reported"
 
 
 class Entry:
-    """What is still known of a launch: all of it, or only its index in the dump."""
+    """A registered launch, or only its index if the dump already holds all of it."""
 
     # Class-level defaults, since most entries leave these alone.
     others = 0  # earlier launches of its kind with the same ids
@@ -27,7 +27,7 @@ class Entry:
         self.launch, self.order, self.index = launch, order, index
 
     def tensors(self) -> tuple[TensorInfo, ...]:
-        """The launch's tensors, as far as they are alive."""
+        """The launch's tensors. One that has been freed is only described."""
         tensors = self.launch.tensors if self.launch else ()
         if self.weak is None:
             return tensors
@@ -39,10 +39,10 @@ class Entry:
 
 
 class ExceptionRegistry:
-    """Aging entries share one queue; resident ones stay until their stream is cleared.
+    """Aging entries leave oldest first; resident ones stay until their stream is cleared.
 
-    Tensors are kept alive up to `memory` bytes, the newest first. Older ones are only watched,
-    so they are dumped if the program still has them.
+    The newest `memory` bytes of tensors are kept alive. Older ones are held by weak references, so
+    they can be dumped only if the program still has them.
     """
 
     def __init__(self, memory: int) -> None:
@@ -55,7 +55,7 @@ class ExceptionRegistry:
         self._held_bytes = 0
 
     def add(self, launch: Launch, task: Task) -> Entry | None:
-        """Enter a launch. If an entry is returned, `settle` it once the launch is over."""
+        """Register a launch. If an entry is returned, `settle` it once the launch has ended."""
         info, kept = launch.info, launch.index is None or launch.has_scratch
         key = task.device_id, task.stream_id, task.task_id, task.context_id
         entry, aging = Entry(launch if kept else None, launch.order, launch.index), info.aging
@@ -74,7 +74,7 @@ class ExceptionRegistry:
         return entry if kept else None
 
     def settle(self, entry: Entry, launch: Launch) -> None:
-        """The launch has returned: keep of it only what a later report could add."""
+        """After a launch has ended, keep only the tensors that an exception report would write."""
         if launch.index is not None:
             launch.tensors = tuple(t for t in launch.tensors if t.type is TensorType.WORKSPACE)
         launch.info = launch.info.but(tensors=())

@@ -44,7 +44,7 @@ class FlightRecorder:
     def end(self, launch: Launch) -> None:
         with self._lock:
             held = self._running.pop(launch)
-            if launch.index is not None:  # it was under way when the ring was last written
+            if launch.index is not None:  # `write` saved its inputs while it was running
                 self._size -= held.size
                 self._sink.end(launch, launch.tensors)
                 return
@@ -79,7 +79,7 @@ class FlightRecorder:
             self._size = sum(held.size for held in self._running.values())
 
     def _hold(self, held: _Held, info: TensorInfo) -> TensorInfo:
-        """A copy if room can be made for it. If not, the live tensor, good until the end."""
+        """A copy of the tensor if it fits under the memory cap, and otherwise the live tensor."""
         if info.details and info.details.keep is Keep.SHAPE:
             return described(info, "")
         size = held_bytes(bare := described(info, "")) + bare.tensor.nbytes
@@ -95,7 +95,7 @@ class FlightRecorder:
     def _triggers_write(self, held: _Held) -> bool:
         """Whether this is the run's first NaN or infinity, or the first that this operator made.
 
-        The second rule keeps a harmless -inf in a mask from using up the only chance.
+        Without the second rule, a harmless -inf in a mask would be the only trigger.
         """
         launch = held.launch
         key = launch.info.type, launch.info.name

@@ -13,7 +13,7 @@ _OVERHEAD_BYTES = 600
 
 
 def described(info: TensorInfo, note: str) -> TensorInfo:
-    """`info` with a description in place of its tensor, which `note` says why it lacks."""
+    """`info` with its tensor replaced by a description. `note` says why the data is missing."""
     if isinstance(info.tensor, Tensor):
         return info.but(tensor=replace(info.tensor, source=None, note=note))
     try:

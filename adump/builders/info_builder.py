@@ -1,4 +1,4 @@
-"""Describing one launch, a call at a time."""
+"""A builder that describes one kernel launch step by step."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -20,7 +20,7 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 class OperatorInfoBuilder:
     """Builds an `OperatorInfo`. Every method chains, and a built record never changes.
 
-    An aging operator leaves the exception registry in its turn; any other stays until cleared.
+    The exception registry drops the oldest aging operators when full, and others when cleared.
     """
 
     __slots__ = ("_additional", "_aging", "_attrs", "_buffers", "_device_infos", "_name",

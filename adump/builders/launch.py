@@ -1,4 +1,4 @@
-"""One run of one kernel, from the moment that it is entered."""
+"""One run of a kernel, while it is being recorded."""
 
 import linecache
 import os
@@ -56,7 +56,7 @@ class Launch:
         self.add(TensorInfo(tensor, TensorType.OUTPUT, name))
 
     def add(self, info: TensorInfo) -> None:
-        """As `output`, for a tensor with more to say about itself."""
+        """Like `output`, but takes a full `TensorInfo`."""
         self.tensors += (info,)
 
     def __enter__(self) -> Self:
@@ -97,7 +97,7 @@ def call_site(frame: FrameType | None) -> CallSite | None:
         key = code.co_filename, frame.f_lineno
         if site := _call_sites.get(key):
             return site
-        if code.co_filename.startswith(_COMMANDS):  # a command ran it, and no line of a user's
+        if code.co_filename.startswith(_COMMANDS):  # adump's CLI made the call, not user code
             break
         if not code.co_filename.startswith(_PACKAGE):
             line = linecache.getline(*key).strip()[:_LONGEST_LINE]

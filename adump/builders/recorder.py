@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.hooks = contextlib.ExitStack()  # a framework's, undone on closing
+        self.hooks = contextlib.ExitStack()  # frameworks' hooks, removed on closing
         self._filtered = bool(settings.filters())
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
@@ -90,7 +90,7 @@ class Recorder:
         self._step = self._step + 1 if number is None else integer("step", number, 0, 2**63 - 1)
 
     def wants(self, op_type: str, name: str, step: int | None = None) -> bool:
-        """Whether the filters let such an operator in now; a refusal is counted."""
+        """Whether the filters accept this operator. Rejections are counted for a later warning."""
         if not self._filtered:
             return True
         step = self._step if step is None else step
@@ -104,12 +104,12 @@ class Recorder:
             self._sink.annotate(facts)
 
     def flush(self) -> None:
-        """Have the flight recorder write what it holds. Other modes hold nothing back."""
+        """Write what the flight recorder holds. In other modes this does nothing."""
         if self._flight:
             self._flight.write()
 
     def register(self, info: OperatorInfo) -> None:
-        """Enter a launch in the exception registry, and write nothing unless it is reported."""
+        """Add a launch to the exception registry. It is written only if it is reported."""
         launch = self.op(info)
         if info.task is None:
             raise invalid("the operator's task", None, "set with .task() for it to be found again")
@@ -300,11 +300,11 @@ class Recorder:
 
 
 def _poison(tensors: tuple[TensorInfo, ...]) -> tuple[int, ...]:
-    """Fill the outputs and workspaces that are no input as well, and return their positions."""
+    """Poison the outputs and workspaces that overlap no input, and return their positions."""
     inputs = [info.tensor for info in tensors if info.type is TensorType.INPUT]
     filled = []
     for position, info in enumerate(tensors):
-        with contextlib.suppress(Exception):  # read-only or exotic: it just stays as it is
+        with contextlib.suppress(Exception):  # a read-only or unsupported tensor stays as it is
             tensor = info.tensor
             if info.type and not any(adapters.overlaps(tensor, other) for other in inputs):
                 adapter = adapters.adapter_for(tensor)

@@ -51,6 +51,6 @@ class Program:
             sys.excepthook(type(error), error.with_traceback(trace), trace)
             status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
         others = (t for t in threading.enumerate() if t is not threading.current_thread())
-        if all(thread.daemon for thread in others):  # or else at exit, once they have ended
+        if all(thread.daemon for thread in others):  # otherwise atexit closes it, after they end
             recorder.close()
         return status

@@ -1,4 +1,4 @@
-"""Launches go in, records come out. Whatever goes wrong here, the program goes on."""
+"""Writes launches as records. A failure here stops the capture, and never the program."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,7 +39,7 @@ class Sink:
         most = Keep.STATISTICS if settings.mode is Mode.STATISTICS else Keep.DATA
         self._keep_inputs = Keep.DIGEST if settings.tensors is Sides.OUTPUTS else most
         self._keep_outputs = Keep.DIGEST if settings.tensors is Sides.INPUTS else most
-        # Small, plain arrays of these dtypes take the short way. A budget needs the long one.
+        # Small contiguous arrays of these dtypes take the fast path, unless `max_bytes` is set.
         self._plain: dict[DType, str] = {}
         self._store_small = writer.blobs.store_small
         self._small_limit = writer.blobs.small_limit if settings.max_bytes is None else 0
@@ -49,7 +49,7 @@ class Sink:
             self._guarded(self._begin, launch, tensors)
 
     def end(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
-        # If this very record spends the budget, it is written again without its data.
+        # If this record exceeds `max_bytes`, it is written again without its data.
         if launch.index is not None and not self._guarded(self._end, launch, tensors):
             self._guarded(self._end, launch, tensors)
 
@@ -61,7 +61,7 @@ class Sink:
         device_infos: tuple[DeviceInfo, ...],
         notes: tuple[str, ...],
     ) -> None:
-        """Fail an operator that is in the dump already, with its workspaces as they are now."""
+        """Mark an operator that is already written as failed, and save its workspaces again."""
 
         def write() -> None:
             workspaces = (info for info in tensors if info.type is TensorType.WORKSPACE)

@@ -1,4 +1,4 @@
-"""One view of every framework's tensors. A framework is touched only once the user imported it."""
+"""A common interface to every framework's tensors. It never imports a framework first."""
 
 import dataclasses
 import sys
@@ -16,7 +16,7 @@ from adump.model.frameworks import frameworks
 
 
 class Adapter(Protocol):
-    """For classes with `__array__` and `dtype`. NumPy's adapter supplies what another one lacks."""
+    """Reads tensors that have `__array__` and `dtype`. Missing functions default to NumPy's."""
 
     def to_numpy(self, tensor: Any) -> Array:
         """The tensor's values on the host, once the device is done with them; may share memory."""
@@ -60,7 +60,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def adapter_for(value: Any) -> Adapter:
-    """The adapter of `value`'s framework; NumPy's takes scalars and lists as well."""
+    """The adapter of `value`'s framework, or NumPy's, which also takes scalars and lists."""
     return _adapter(value.__class__) or numpy_adapter
 
 

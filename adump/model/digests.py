@@ -17,7 +17,7 @@ small_digest = xxh3_128_hexdigest  # the digest of up to one chunk
 
 
 def bytes_of(array: Array) -> memoryview:
-    """An array's bytes in C order, without a copy if they lie that way."""
+    """An array's bytes in C order, without a copy if it is already contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -45,7 +45,7 @@ def chunks(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
 def digest_of_sums(sums: Bytes, nbytes: int) -> str:
     """The digest of `nbytes` bytes, from their chunks' sums."""
     if nbytes > CHUNK_BYTES:
-        # The seed keeps it apart from the digest of a small tensor that holds these very sums.
+        # Without the seed, a small tensor that holds these checksums would have the same digest.
         return xxh3_128_hexdigest(sums, seed=nbytes)
     return sums.hex() or small_digest(b"")
 

@@ -56,7 +56,7 @@ ITEMSIZES = {**_NUMPY, **_ML_DTYPES, **_EXTENDED, HIFLOAT8: 1, BYTES: 1}
 
 @dataclass(frozen=True, slots=True)
 class Precision:
-    """How finely a floating type rounds: `unit` is its unit roundoff, `tiny` its least step."""
+    """A floating type's precision: `unit` is its unit roundoff, `tiny` its smallest subnormal."""
 
     name: str
     bits: int
@@ -121,12 +121,12 @@ def is_complex(name: str) -> bool:
 
 
 def is_floating(name: str) -> bool:
-    """Whether the type rounds; complex types do."""
+    """Whether this is a floating-point type, real or complex."""
     return "float" in name or name in _PARTS
 
 
 def part_name(name: str) -> str:
-    """The type of a complex type's real part; any other type is its own."""
+    """The type of a complex type's real part. Any other type is returned unchanged."""
     return _PARTS.get(name, name)
 
 

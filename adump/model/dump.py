@@ -1,4 +1,4 @@
-"""What every source is read as."""
+"""`Dump`: the recorded operators of a run, whatever format they were read from."""
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ class Operators(Sequence[Operator]):
 
 
 class Use(NamedTuple):
-    """One operator's reading or writing of some content."""
+    """One place where an operator reads or writes a tensor."""
 
     op: int
     type: TensorType
@@ -67,11 +67,11 @@ class Dump:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     problems: Sequence[str] = ()  # damage found on opening; the rest is readable
     incomplete: str = ""  # why the dump may lack part of the run
-    stopped: bool = False  # whether capture gave up while the program went on
+    stopped: bool = False  # whether capture stopped early while the program continued
     options: Mapping[str, Any] = field(default_factory=dict)  # what it was opened with
 
     def close(self) -> None:
-        """Let go of the dump's files."""
+        """Close the dump's files."""
 
     def __enter__(self) -> Self:
         return self

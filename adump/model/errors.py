@@ -23,11 +23,11 @@ class DamageError(AdumpError):
 
 
 class AdumpWarning(UserWarning):
-    """The program can go on, but its dump or result is not what the user may expect."""
+    """The program can continue, but its dump or result may not be what the user expects."""
 
 
 class Caveat(str):
-    """A note that weakens a match. A diff's summary counts these, and shows no other notes."""
+    """A note that makes a match less certain. A diff's summary counts only notes of this type."""
 
 
 def invalid(field: str, value: object, allowed: str) -> AdumpError:

@@ -9,11 +9,11 @@ from adump.model.operator import Operator
 
 
 class Producers:
-    """Who wrote each content so far. Add one rank's operators in the order in which they began.
+    """Finds which operator produced a tensor. Add one rank's operators in their starting order.
 
-    A content is a digest, or any key that stands for one. A tensor's producer is the latest
-    operator that wrote equal content, other than those that the reader runs inside: they write
-    their outputs only after it has ended.
+    Contents are identified by a digest or a similar key. The producer is the latest operator that
+    wrote equal content, except those that enclose the reader: they write their outputs only after
+    it has ended.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Flow:
 
 
 def flow_of(dump: Dump, op: Operator) -> Flow:
-    """An output's consumers include those behind views and other operators that only pass it on."""
+    """An operator's producers and consumers. Consumers are followed through views."""
     digests = {t.digest for t in (*op.inputs, *op.outputs) if t.digest and t.size}
     producers, inner = Producers(), op
     while inner.parent is not None:

@@ -1,4 +1,4 @@
-"""The table of frameworks. It names each part as text, so a part is imported only when needed."""
+"""The table of frameworks. Modules are named by strings, so each is imported only when needed."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -39,7 +39,7 @@ BUILT_IN = {
 
 @cache
 def frameworks() -> dict[str, Framework]:
-    """adump's own, and those of other packages, each of which has all its parts in one module."""
+    """The built-in frameworks and the plug-ins. A plug-in has all its parts in one module."""
     return BUILT_IN | {
         name: Framework(name, at, f"{at}:recording", f"{at}:reference_for", (f"{name}.",))
         for name, at in extensions.installed("frameworks").items()

@@ -1,4 +1,4 @@
-"""An operator as its launcher describes it: live tensors, before anything is written."""
+"""The description of an operator that is about to be recorded, with its live tensors."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout
 
 
 class _Struct(msgspec.Struct, frozen=True, eq=False):
-    """Made for every launch. A frozen dataclass takes ten times as long to build."""
+    """A record built for every launch. A frozen dataclass takes ten times as long to build."""
 
     def but(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -28,7 +28,7 @@ class Keep(Enum):
 
 @dataclass(frozen=True, slots=True)
 class TensorDetails:
-    """What only some tensors have. It stands apart so that the usual tensor is quick to build."""
+    """Rarely used fields of a tensor, kept separate so that `TensorInfo` is quick to build."""
 
     axes: tuple[str, ...] = ()
     layout: Layout | None = None
@@ -52,7 +52,7 @@ class TensorInfo(_Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OperatorDetails:
-    """What only some operators have.
+    """Rarely used fields of an operator.
 
     `buffers` holds the live memory behind device infos, to be read again after an exception.
     `context` holds the operator's traits, which a diff reads, and what its launcher needs to run

@@ -1,4 +1,4 @@
-"""What adump refuses, by name and before allocating."""
+"""Size limits. They are checked before memory is allocated, and errors name them."""
 
 MAX_RANK = 32
 MAX_RECORD_BYTES = 64 << 20

@@ -1,4 +1,4 @@
-"""How dumps and results show themselves in a notebook."""
+"""The HTML that a notebook displays for dumps and results."""
 
 import html
 from collections.abc import Iterable

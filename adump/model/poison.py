@@ -7,13 +7,13 @@ import numpy as np
 from adump.model import dtypes
 from adump.model.dtypes import Array
 
-# A kernel can write any one- or two-byte value by chance, but hardly this many of it in a row.
+# A kernel may write any one- or two-byte value by chance, so shorter runs are not reported.
 _SHORT_RUN = 16
 
 
 @cache
 def pattern(dtype_name: str) -> bytes:
-    """One element, little-endian. For floats it is a NaN that arithmetic does not make."""
+    """The bytes of one element, little-endian. For floats, a NaN that arithmetic never gives."""
     part = dtypes.part_name(dtype_name)
     size = dtypes.ITEMSIZES[part]
     if not dtypes.is_floating(part):

@@ -1,4 +1,4 @@
-"""The small records that describe operators and tensors, shared by the way in and the way out.
+"""The small records that describe operators and tensors, used by builders and readers alike.
 
 The dump format stores these by their field names, so fields may be added but never renamed.
 """
@@ -23,7 +23,7 @@ class TensorType(IntEnum):
 
 
 class AddressType(IntEnum):
-    """How deep the kernel's pointer is. adump records it and never follows an address."""
+    """How a kernel's argument points to its data. adump records this but reads no address."""
 
     TRADITIONAL = 0  # a slot that holds the data's address
     NOTILING = 1  # a slot that leads to a descriptor
@@ -43,7 +43,7 @@ class ExceptionKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """The ids by which a device knows one launch."""
+    """The ids that identify one launch on a device."""
 
     device_id: int
     task_id: int
@@ -68,7 +68,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True, slots=True)
 class ExceptionInfo:
-    """What went wrong: a device's report by ids, a Python exception, or both."""
+    """An exception that a device reported, one that Python raised, or both."""
 
     device_id: int = NO_ID
     task_id: int = NO_ID
@@ -136,7 +136,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
-    """A tensor in a few numbers, each None where unknown.
+    """Summary statistics of a tensor. Each is None if unknown.
 
     adump takes min, max, mean and the L2 norm over the finite elements, by modulus if complex.
     """

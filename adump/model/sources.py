@@ -12,7 +12,7 @@ from adump.model.blocks import Box, Shape, box_shape
 from adump.model.digests import Bytes
 from adump.model.dtypes import Array
 
-# Reading this much in vain costs less than another system call from Python.
+# Reading this many unneeded bytes costs less than another system call from Python.
 _SLACK_BYTES = 1 << 15
 
 
@@ -47,7 +47,7 @@ class StridedSource:
         return dtypes.decode(self.stored(box), self.dtype_name)
 
     def stored(self, box: Box) -> Array:
-        """The values in `box` before decoding, which matters to HiFloat8 alone."""
+        """The values in `box` as stored. Only HiFloat8 values change when they are decoded."""
         dtype = dtypes.stored_dtype(self.dtype_name)
         dtype = dtype.newbyteorder(">") if self.big_endian else dtype
         shape = box_shape(box)

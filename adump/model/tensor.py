@@ -1,4 +1,4 @@
-"""A tensor of a dump: described at once, loaded on demand."""
+"""A tensor of a dump. Its description is in memory, and its values are loaded on demand."""
 
 import math
 import operator
@@ -34,7 +34,7 @@ class Tensor:
     args_offset: int = 0
     axes: tuple[str, ...] = ()
     layout: Layout | None = None
-    stored: "Tensor | None" = None  # the device form, of which this is the logical one
+    stored: "Tensor | None" = None  # this tensor in its device layout, if it was converted
     recorded_statistics: Statistics | None = None
     batch: Batch | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Tensor:
         return math.prod(self.packed_shape) * dtypes.ITEMSIZES[self.dtype_name]
 
     def read(self, box: Box) -> Array:
-        """The values in `box`, to be read and not written."""
+        """The values in `box`. The caller must not modify them."""
         if self.source is None:
             why = self.note or "the dump keeps only its description"
             raise AdumpError(f"{self.label} has no data: {why}")
@@ -136,7 +136,7 @@ class Tensor:
         """The bytes that `digest` covers, a block at a time."""
         if isinstance(self.source, ArraySource) and self.source.array.shape == self.packed_shape:
             packed = self.source.array.transpose(self.order)
-            if packed.flags.c_contiguous:  # in one piece, which chunks can be cut from uncopied
+            if packed.flags.c_contiguous:  # contiguous, so chunks can be sliced without a copy
                 yield digests.bytes_of(packed)
                 return
         read = self.source.stored if isinstance(self.source, StridedSource) else self.read
@@ -163,7 +163,7 @@ class Tensor:
         return measure(self.blocks()) if self.has_data else self.recorded_statistics
 
     def without_padding(self) -> "Tensor":
-        """The tensor less the padding rows of a short batch."""
+        """The tensor without the rows that pad an incomplete batch."""
         batch = self.batch
         if batch is None or not self.has_data or not 0 <= batch.axis < len(self.shape):
             return self
@@ -176,7 +176,7 @@ class Tensor:
 
 
 def _dense_strides(array: Array) -> Shape:
-    """The strides of a gapless copy that keeps the order of the axes, and stays broadcast."""
+    """The strides of a dense copy that keeps the array's axis order and its broadcast axes."""
     strides, step = [0] * array.ndim, 1
     for axis in reversed(memory_order(array.strides)):
         if array.strides[axis]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Work here is bound by memory and the GIL long before a large host runs out of cores.
+# Memory bandwidth and the GIL limit this work, so more threads would not help.
 _MOST = 8
 _local = threading.local()
 
@@ -36,7 +36,7 @@ def _blas() -> Any:
 
 
 class _SerialBlas:
-    """Keeps BLAS to one thread while any of ours run. The setting is the whole process's."""
+    """Limits BLAS to one thread while adump's threads run. The limit is process-wide."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -60,7 +60,7 @@ _serial_blas = _SerialBlas()
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Start no threads from this one, since its siblings use the other cores."""
+    """Keep the calling thread's work serial, because other workers are using the cores."""
     before, _local.alone = getattr(_local, "alone", False), True
     try:
         with _serial_blas:

@@ -22,7 +22,7 @@ def unobserved() -> Iterator[None]:
 
 
 def is_wrapper(kind: type) -> bool:
-    """Whether a tensor class runs its operators itself, so that its memory may mean anything."""
+    """Whether a tensor subclass defines `__torch_dispatch__`, so its storage cannot be read."""
     return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
@@ -55,7 +55,7 @@ def restore(array: Array, device: str) -> torch.Tensor | None:
 
 
 class _Memory:
-    """A CPU tensor's bytes, for NumPy. `Tensor.numpy` would forbid resizing it ever after."""
+    """Exposes a CPU tensor's memory to NumPy. `Tensor.numpy` would make it non-resizable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._storage = tensor.untyped_storage()

@@ -1,4 +1,4 @@
-"""What a diff must know of an operator besides its tensors. Traits are stored in its `context`."""
+"""Properties of an operator that affect how a diff judges it. They are stored in its `context`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

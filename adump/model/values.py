@@ -1,4 +1,4 @@
-"""Non-tensor arguments, to and from strict JSON. Decoding builds plain data and runs nothing."""
+"""Non-tensor arguments, to and from strict JSON. Decoding never runs code from the dump."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ _TOO_DEEP = f"nested more than {MAX_NESTING} deep"
 
 @dataclass(frozen=True, slots=True)
 class TensorRef:
-    """Stands among an operator's arguments for one of its tensors."""
+    """A placeholder in an operator's arguments for one of its tensors."""
 
     type: TensorType
     index: int
@@ -30,7 +30,7 @@ class TensorRef:
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """Stands for an argument that could not be stored; `text` says what it was."""
+    """A placeholder for an argument that could not be stored; `text` says what it was."""
 
     text: str
 
@@ -46,7 +46,7 @@ class Opaque:
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """Stands for a member of an enum, by its class's name and its own."""
+    """A placeholder for an enum member: the names of its class and of the member."""
 
     type: str
     name: str
@@ -125,7 +125,7 @@ def decode(data: Any, depth: int = 0) -> Any:
         inner = data[tag]
         if isinstance(inner, dict):
             raise AdumpError(f"an argument has a bad {tag}")
-        # A tag's own brackets are no level of the value: two for $dict, one for a pair of numbers.
+        # The lists that only encode these tags do not count towards the nesting limit.
         extra = {"$dict": 1, "$tensor": 1, "$complex": 1}.get(tag, 0)
         try:
             return _DECODERS[tag](decode(inner, depth - extra))
@@ -139,7 +139,7 @@ def decode(data: Any, depth: int = 0) -> Any:
 
 
 def encode_all(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Encode named values, each that cannot be stored as an `Opaque`."""
+    """Encode named values. One that cannot be stored becomes an `Opaque`."""
     encoded = {}
     for name, value in values.items():
         try:

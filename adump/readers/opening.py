@@ -1,4 +1,4 @@
-"""Choosing the reader for a file or a folder. A reader is imported only once it is chosen."""
+"""Choosing the reader for a file or a folder. Other tools' readers are imported on demand."""
 
 import contextlib
 import os

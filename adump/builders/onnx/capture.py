@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class OnnxRun:
-    """One run of a model. Making it checks the model, the provider and the inputs."""
+    """One run of a model. The constructor checks the model, the provider and the inputs."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class OnnxRun:
         }
 
     def record(self, recorder: Recorder) -> None:
-        """Run every node. One that fails is recorded so, and ends the run with an `AdumpError`."""
+        """Run every node. A node that fails is recorded as failed, and raises an `AdumpError`."""
         from adump.builders.onnx.model import needs
         from adump.builders.onnx.session import reason
 

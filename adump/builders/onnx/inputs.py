@@ -55,7 +55,7 @@ def model_inputs(
 
 
 def _dims(value: onnx.ValueInfoProto) -> list[int | str]:
-    """Each length, or its name. An open one without a name is called as in `x.0`."""
+    """Each dimension's length or symbolic name. An unnamed one is called `<input>.<axis>`."""
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -102,7 +102,7 @@ def _fitted(array: Array, value: onnx.ValueInfoProto, dims: Mapping[str, int], w
     ):
         shape = ", ".join(map(str, wanted))
         raise AdumpError(f"{what} has the shape {list(array.shape)}, but must have [{shape}]")
-    # A .npz file cannot name bfloat16 and its like, so those are taken from any numbers.
+    # A .npz file cannot store bfloat16 and similar types, so those are converted from any numbers.
     converts = (dtype.isbuiltin == 2 and array.dtype.kind in "fiu") or (
         dtype.kind == "O" and array.dtype.kind == "U"
     )
@@ -124,6 +124,6 @@ def _seeded(generator: np.random.Generator, value: onnx.ValueInfoProto, shape: l
         )
     if dtypes.is_floating(dtypes.name_of(dtype)):
         return np.asarray(generator.standard_normal(shape, np.float32), dtype)
-    # Only 0 and 1 are valid as token ids, masks and segment ids alike. Bytes are images.
+    # 0 and 1 are valid as token ids, masks and segment ids alike. uint8 is assumed to be an image.
     values = generator.integers(0, 256 if dtype == np.uint8 else 2, shape, np.uint8)
     return np.asarray(values, dtype)

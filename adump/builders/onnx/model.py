@@ -17,7 +17,7 @@ from adump.model.errors import AdumpError
 
 
 class OnnxModel:
-    """The model's own functions are inlined, so that each node is one kernel."""
+    """A loaded model. Its local functions are inlined, so that each node is one kernel."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -90,7 +90,7 @@ def _captured(node: NodeProto) -> Iterator[str]:
 
 
 def _in_order(nodes: list[NodeProto]) -> list[NodeProto]:
-    """The file's order, except where a node stands before its inputs: onnxruntime allows that."""
+    """Sort nodes topologically, keeping the file's order where possible. It may be unsorted."""
     makers = {name: at for at, node in enumerate(nodes) for name in node.output}
     waiting = [{makers[name] for name in needs(node) if name in makers} for node in nodes]
     readers = defaultdict(list)

@@ -21,10 +21,10 @@ _BEYOND_NUMPY = re.compile(r"tensor\((bfloat16|float[468]\w+|u?int[24])\)")
 
 class NodeRunner:
     def __init__(self, graph: OnnxModel, provider: str | None, seed: int) -> None:
-        """Loads the whole model once, so that onnxruntime refuses a bad one now."""
+        """Load the whole model once, so that an invalid one fails before capture starts."""
         self._graph = graph
         self.provider = _provider(provider or _CPU)
-        self._types: dict[str, str] = {}  # onnxruntime's words for each value made so far
+        self._types: dict[str, str] = {}  # onnxruntime's type name for each value so far
         self._options = onnxruntime.SessionOptions()
         self._options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._options.log_severity_level = _FATAL_ONLY  # its errors arrive as exceptions too
@@ -43,7 +43,7 @@ class NodeRunner:
     def run(
         self, node: onnx.NodeProto, values: Mapping[str, Any], constants: Collection[str]
     ) -> dict[str, Any]:
-        """The node's outputs by name. `constants` stay initializers: a kernel may pack those."""
+        """The node's outputs by name. `constants` stay initializers, which kernels may prepack."""
         embedded = [
             name
             for name, value in values.items()
@@ -110,7 +110,7 @@ def _provider(name: str) -> str:
 
 
 def _exotic(array: np.ndarray) -> bool:
-    """Whether onnxruntime can take it only as part of a model."""
+    """Whether onnxruntime accepts this dtype only as an initializer, and not as an input."""
     return array.dtype.isbuiltin == 2 or array.dtype.kind == "O"
 
 

@@ -12,7 +12,7 @@ from adump.model.values import leaves
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
-# A peer may join an asynchronous collective only after this rank has gone on to something else.
+# Waiting without a limit could deadlock: a peer may join only after this rank has moved on.
 PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.0002
 _POINT_TO_POINT = ("send", "recv", "recv_any_source")
@@ -40,7 +40,7 @@ def finished(operator: Any, arguments: dict[str, Any], returned: Any) -> bool:
     base = schema_of(operator).base
     if operator.namespace != "c10d":
         return base == "wait_tensor"
-    if base in _POINT_TO_POINT:  # gloo's can be waited for only once, and that is the program's
+    if base in _POINT_TO_POINT:  # gloo allows only one wait, which the program needs
         return False
     for leaf in leaves(returned):
         work = torch.distributed.Work.unbox(leaf) if isinstance(leaf, torch.ScriptObject) else None

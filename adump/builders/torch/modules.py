@@ -1,4 +1,4 @@
-"""Which module is running, and modules as operators."""
+"""Tracking which PyTorch module is running, and recording module calls as operators."""
 
 import sys
 import threading
@@ -40,7 +40,7 @@ def in_loader_worker() -> bool:
 
 
 class ModulePaths:
-    """Names modules as the outermost one's `named_modules` does; that one goes by its class."""
+    """Names modules by their path in the outermost module, which is named after its class."""
 
     def __init__(self) -> None:
         self._paths: Any = WeakIdKeyDictionary()
@@ -98,7 +98,7 @@ def recording(recorder: Recorder) -> AbstractContextManager[None]:
     ) -> Any:
         if in_loader_worker() or not recorder.wants(MODULE_TYPE, path):
             return run()
-        # By position and under one type, so that another implementation of the module pairs up.
+        # Positional names and a single type let a diff pair two implementations of a module.
         given = {f"args[{position}]": value for position, value in enumerate(args)} | kwargs
         state = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         given |= {f"self.{name}": value for name, value in state}

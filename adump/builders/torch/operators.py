@@ -54,7 +54,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         with paths.following():
             yield
     finally:
-        # Closed from another thread or under a later mode, it stays and lets everything through.
+        # The mode cannot be removed from another thread or below a later mode; it just goes idle.
         mode.closed = True
         while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _RecordingMode):
             if not top.closed:
@@ -84,9 +84,9 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         ):
             return func(*args, **kwargs)
         if any(map(torch_adapter.is_wrapper, types)):
-            return NotImplemented  # the subclass goes first, and its plain operators come back here
+            return NotImplemented  # the subclass then dispatches on its inner tensors
         if _is_composite(func) and _only_composite(func, args):
-            with self:  # inference mode leaves `linear` and the like whole
+            with self:  # inference mode does not decompose `linear` and the like
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         collective = func.namespace in collectives.NAMESPACES
         schema = collectives.collective_schema(func) if collective else schema_of(func)
@@ -97,7 +97,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             returned = func(*args, **kwargs)
             self._unwritten.update(schema, given, returned)
             return returned
-        # A view runs no kernel, and what to keep of its base depends on the view.
+        # Run a view before recording it: its size decides whether its base is hashed.
         early = schema.view and not schema.mutated and func.namespace == "aten"
         returned = _attempt(func, args, kwargs) if early else None
         tensors, arguments = self._inputs(schema, given, returned)
@@ -113,7 +113,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
                 returned = func(*args, **kwargs)
             final = not collective or collectives.finished(func, given, returned)
             if final and schema.computes:
-                for device in devices:  # so that a device's error is this operator's
+                for device in devices:  # so that a device error is raised in this operator
                     torch_adapter.synchronize(device)
             self._unwritten.update(schema, given, returned)
             self._add_outputs(launch, schema, given, returned, final)
@@ -159,7 +159,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
 
 
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A view, or None if it fails: it then fails again where that is recorded."""
+    """Run a view operator, or return None if it fails. It then fails again while recorded."""
     try:
         return func(*args, **kwargs)
     except Exception:
@@ -219,7 +219,7 @@ def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
 
 
 class _CallSites:
-    """Where an operator comes from. A backward one has the module and line of its forward one."""
+    """Finds an operator's module and source line. A backward operator gets its forward one's."""
 
     def __init__(self, paths: ModulePaths) -> None:
         self._paths = paths
@@ -229,7 +229,7 @@ class _CallSites:
     def now(self) -> tuple[str, CallSite | None, bool]:
         module, node = self._paths.current, torch._C._current_autograd_node()
         origin = None
-        if node is not None and not module:  # with a module, it is a checkpoint's second forward
+        if node is not None and not module:  # inside a module, a checkpoint is recomputing
             origin = self._nodes.get(node._sequence_nr())
         origin = origin or (module, user_line())
         # Autograd has numbered this operator's node already, if it has one.

@@ -1,4 +1,4 @@
-"""What an operator's schema says about its tensors. Capture and the references both go by it."""
+"""What a PyTorch operator's schema says about its tensors. Capture and the references use it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _OVERWRITING = {
     *("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", "bernoulli", "normal", "uniform"),
     *("random", "exponential", "geometric", "cauchy", "log_normal"),
 }
-# Their schemas do not admit that training updates the running statistics.
+# These update the running statistics in training, although their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # The positions of results that a backend saves for its own backward pass, partly unwritten.
 _SCRATCH = {
@@ -52,7 +52,7 @@ class Schema:
         return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
     def is_random(self, arguments: Mapping[str, Any]) -> bool:
-        """Attention and dropout draw numbers only when they drop something."""
+        """Whether this call is random. Attention and dropout are only if they drop something."""
         dropped = arguments.get("dropout_p", arguments.get("dropout"))
         return self.seeded and dropped != 0 and arguments.get("train") is not False
 
@@ -86,7 +86,7 @@ def schema_of(operator: Any) -> Schema:
     name = schema.name.partition("::")[2]
     base = name if name.endswith("__") else name.removesuffix("_")
     mutated = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    # A returned argument carries that argument's alias mark.
+    # A result that is one of the arguments has the same alias annotation as that argument.
     marks = {frozenset(a.alias_info.before_set): a.name for a in mutated}
     returns = []
     for position, value in enumerate(schema.returns):
