@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from adump.model.blocks import BLOCK_ELEMENTS, Box, Shape, box_shape, boxes, c_strides, whole
+from adump.model.digests import bytes_of
 from adump.model.dtypes import Array, DType
 from adump.model.records import Layout
 from adump.model.sources import ArraySource, Source, StridedSource
@@ -43,7 +44,7 @@ _FRACTAL_Z = ("FRACTAL_Z", "FRACTAL_Z_3D")
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
+class _Blocking:
     """How to see the stored elements. `order` names the logical axis of each of `lengths` but the
     first, which counts sets of groups, and the last, which is C0; None stands for a unit axis."""
 
@@ -99,7 +100,7 @@ def _fits(stored: Shape, layout: Layout) -> bool:
     return _plan(stored, layout) is not None
 
 
-def _plan(stored: Shape, layout: Layout) -> _Plan | None:
+def _plan(stored: Shape, layout: Layout) -> _Blocking | None:
     if len(stored) < 4 or not (c0 := stored[-1]):
         return None
     if layout.format == _FRACTAL_NZ:
@@ -108,7 +109,7 @@ def _plan(stored: Shape, layout: Layout) -> _Plan | None:
         if stored != (*batch, blocks, rows, _ROWS, c0):
             return None
         order = (*range(len(batch)), last, last - 1 if last else None)
-        return _Plan((1, *batch, blocks, rows * _ROWS, c0), order, len(batch), c0, fractal=True)
+        return _Blocking((1, *batch, blocks, rows * _ROWS, c0), order, len(batch), c0, fractal=True)
     letters = _BLOCKED[layout.format][0]
     n = dict.fromkeys(letters, 1) | dict(zip(layout.axes, layout.shape, strict=True))
     fractal = layout.format in _FRACTAL_Z
@@ -128,7 +129,9 @@ def _plan(stored: Shape, layout: Layout) -> _Plan | None:
         return None
     order = tuple(layout.axes.index(x) if x in layout.axes else None for x in letters)
     seen = (sets, *lengths, math.prod(lanes))
-    return _Plan(seen, order, letters.index("C"), c0, fractal, groups, merged)
+    return _Blocking(
+        seen, order, letters.index("C"), c0, fractal=fractal, groups=groups, merged=merged
+    )
 
 
 def _convert(stored: Tensor, layout: Layout) -> Tensor:
@@ -177,8 +180,7 @@ def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
     @cache
     def everything() -> Array:  # a program gave the builder a device form that was itself a view
         read = source.stored if isinstance(source, StridedSource) else stored.read
-        array = np.ascontiguousarray(read(whole(stored.shape)))
-        return array.reshape(-1).view(np.uint8)
+        return np.frombuffer(bytes_of(read(whole(stored.shape))), np.uint8)
 
     return lambda start, stop: everything()[start:stop].copy()
 
@@ -186,7 +188,7 @@ def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
 @dataclass(frozen=True, slots=True, eq=False)
 class _Unblocked:
     stored: Source  # under the axes of `plan.lengths`
-    plan: _Plan
+    plan: _Blocking
     shape: Shape
     dtype: DType
     part_bytes: int

@@ -7,6 +7,7 @@ from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 from adump.readers.layouts import to_logical
 from adump.readers.overrides import Overrides
+from adump.readers.payloads import with_tensors
 from adump.storage.reader import StoredDump
 
 
@@ -19,12 +20,7 @@ class NativeDump(StoredDump):
         op = super().load(index)
         if not any(tensor.layout for tensor in op.tensors):
             return op
-        return replace(
-            op,
-            inputs=tuple(map(self._logical, op.inputs)),
-            outputs=tuple(map(self._logical, op.outputs)),
-            workspaces=tuple(map(self._logical, op.workspaces)),
-        )
+        return with_tensors(op, [self._logical(tensor) for tensor in op.tensors])
 
     def _logical(self, tensor: Tensor) -> Tensor:
         logical = to_logical(tensor, f"{tensor.type.word}{tensor.index}", self._axes)

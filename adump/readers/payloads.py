@@ -5,33 +5,34 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from adump.model import dtypes
 from adump.model.blocks import Box, Shape, box_shape, c_strides, memory_order
 from adump.model.dtypes import Array
-from adump.model.dump import Operators
 from adump.model.errors import AdumpError, DamageError
-from adump.model.limits import MAX_RANK, MAX_RECORD_BYTES
+from adump.model.limits import MAX_ELEMENTS, MAX_RANK, MAX_RECORD_BYTES
 from adump.model.operator import Operator
+from adump.model.records import TensorType
 from adump.model.sources import StridedSource
 from adump.model.tensor import Tensor
 from adump.storage.files import InputFile
 
 # Deflate cannot expand its input further, so a file's size bounds what it may claim to hold.
 MAX_INFLATION = 1032
-_GAP_BYTES = 256
+MOST_DAMAGE = 8  # damaged tensors that one operator's `damage` names
+_GAP_BYTES = 256  # unneeded bytes that are read to avoid another system call
 _RUN_BYTES = 1 << 30  # a longer read may come back short
 
 _quiet = threading.Lock()
 
 Read = Callable[[int, int], Array]
-Loader = Callable[[], Operator]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +154,7 @@ def checked_shape(lengths: Sequence[Any], owner: object) -> Shape:
 def is_possible(lengths: Sequence[Any]) -> bool:
     """Whether NumPy could describe an array of this shape, even an empty one."""
     counts = all(type(length) is int and length >= 0 for length in lengths)
-    return counts and not math.prod(filter(None, lengths)) >> 56
+    return counts and math.prod(filter(None, lengths)) <= MAX_ELEMENTS
 
 
 def byte_count(dtype: str, shape: Shape) -> int:
@@ -174,7 +175,20 @@ def with_note(tensor: Tensor, note: str) -> Tensor:
     return replace(tensor, note="; ".join(filter(None, (tensor.note, note))))
 
 
-def numbered(loaders: Iterable[Loader]) -> Operators:
-    """Operators that are loaded on demand, and told their index."""
-    listed = list(loaders)
-    return Operators(len(listed), lambda index: replace(listed[index](), index=index))
+def with_tensors(op: Operator, tensors: Sequence[Tensor]) -> Operator:
+    """`op` with these tensors as its inputs, outputs and workspaces, according to their types."""
+    inputs, outputs, scratch = (tuple(t for t in tensors if t.type is role) for role in TensorType)
+    return replace(op, inputs=inputs, outputs=outputs, workspaces=scratch)
+
+
+def group_calls(rows: Iterable[tuple[Hashable, T, Tensor]]) -> list[tuple[T, list[Tensor]]]:
+    """Group (key, operator, tensor) rows by call. A slot that a key repeats begins a new call."""
+    calls: list[tuple[T, dict[tuple[int, int], Tensor]]] = []
+    latest: dict[Hashable, dict[tuple[int, int], Tensor]] = {}
+    for key, op, tensor in rows:
+        slot = tensor.type, tensor.index
+        if key not in latest or slot in latest[key]:
+            latest[key] = {}
+            calls.append((op, latest[key]))
+        latest[key][slot] = tensor
+    return [(op, [tensors[slot] for slot in sorted(tensors)]) for op, tensors in calls]

@@ -24,7 +24,7 @@ class BudgetSpent(Exception):
     """The file would outgrow `max_bytes`."""
 
 
-class _Shield:
+class _ErrorDeferringFile:
     """The file as HDF5 sees it. A failed write inside HDF5 can crash the interpreter, so it is
     told that all went well, and the error is raised once HDF5 has returned."""
 
@@ -64,7 +64,7 @@ class _Shield:
 
 
 def _close_quietly(h5: h5py.File) -> None:
-    # Left open, HDF5 would call the shield after Python has gone.
+    # Left open, HDF5 would write to the file after Python has gone.
     with contextlib.suppress(Exception):
         h5.close()
 
@@ -76,10 +76,10 @@ class Container:
         self.owed = 0  # what the tables will take
         self.extents = array("Q")  # the address and size of everything reserved
         self._end = header.USER_BLOCK_BYTES
-        self._shield = _Shield(self.fd)
-        self._shield._attempt(files.write_at, header.encode(header.Header()), 0)
+        self._file = _ErrorDeferringFile(self.fd)
+        self._file._attempt(files.write_at, header.encode(header.Header()), 0)
         self._h5 = h5py.File(
-            self._shield,
+            self._file,
             "w",
             userblock_size=header.USER_BLOCK_BYTES,
             libver=("v108", "v108"),
@@ -134,8 +134,8 @@ class Container:
         h5py.h5o.link(dataset, self._h5.id, name.encode())
 
     def _claim(self, address: int, size: int) -> None:
-        if self._shield.failure:
-            raise self._shield.failure
+        if self._file.failure:
+            raise self._file.failure
         self.extents.extend((address, size))
         self._end = max(self._end, address + size)
 
@@ -143,8 +143,8 @@ class Container:
         """Have HDF5 write its own structure."""
         self._h5.attrs["metadata"] = metadata.decode()
         self._h5.close()
-        if self._shield.failure:
-            raise self._shield.failure
+        if self._file.failure:
+            raise self._file.failure
 
     def disown(self) -> None:
         """In a forked child: whatever this process still writes goes nowhere."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from adump.model import values
 from adump.model.dump import Dump
@@ -12,6 +13,8 @@ from adump.model.tensor import Tensor
 from adump.storage.outputs import new_file
 from adump.storage.records import Begin, End, TensorRecord
 from adump.storage.writer import Writer
+
+R = TypeVar("R", Begin, TensorRecord)
 
 
 def write_copy(
@@ -45,6 +48,12 @@ def write_copy(
     return copier.writer.count, copier.lost
 
 
+def _record(kind: type[R], source: Operator | Tensor, /, **given: Any) -> R:
+    """A record with the `given` fields, and those others that `source` has under the same name."""
+    shared = source.__dataclass_fields__.keys() & kind.__struct_fields__
+    return kind(**{name: getattr(source, name) for name in shared} | given)
+
+
 class _Copier:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
@@ -60,58 +69,40 @@ class _Copier:
             notes += (op.damage,)
         if selected and index != op.index:
             notes += (f"it was op {op.index} of the dump that it was cut from",)
-        begin = Begin(
-            index,
-            op.type,
-            op.name,
-            [self._tensor(op, tensor) for tensor in op.inputs],
-            op.start_ns,
-            op.step,
-            None if op.parent is None else self._new_index.get(op.parent),
-            op.task,
-            op.aging,
-            op.thread,
-            op.call_site,
-            values.encode_all(op.arguments) or None,
-            dict(op.additional_info) or None,
-            op.device_infos,
-            op.rank,
-            op.module,
-            op.precision,
-            values.encode_all(op.context) or None,
-            notes,
+        begin = _record(
+            Begin,
+            op,
+            op=index,
+            tensors=[self._tensor(op, tensor) for tensor in op.inputs],
+            time=op.start_ns,
+            parent=None if op.parent is None else self._new_index.get(op.parent),
+            arguments=values.encode_all(op.arguments) or None,
+            additional_info=dict(op.additional_info) or None,
+            context=values.encode_all(op.context) or None,
+            notes=notes,
         )
-        later = (*op.outputs, *op.workspaces, *op.changed_inputs)
+        results = (*op.outputs, *op.workspaces)
         if op.status is Status.UNFINISHED:
             self.unfinished = True
-            begin.tensors += (self._tensor(op, tensor) for tensor in (*op.outputs, *op.workspaces))
+            begin.tensors += (self._tensor(op, tensor) for tensor in results)
         self.writer.append(begin)
         if op.status is not Status.UNFINISHED:
-            tensors = [self._tensor(op, tensor) for tensor in later]
+            tensors = [self._tensor(op, tensor) for tensor in (*results, *op.changed_inputs)]
             self.writer.append(End(index, tensors, op.end_ns, op.status, op.exception))
 
     def _tensor(self, op: Operator, tensor: Tensor) -> TensorRecord:
         stored = tensor.stored or tensor
-        record = TensorRecord(
-            tensor.type,
-            tensor.index,
-            stored.dtype_name,
-            stored.shape,
-            tensor.name,
-            tensor.address_type,
-            tensor.args_offset,
-            digest=tensor.digest,
+        record = _record(
+            TensorRecord,
+            tensor,
+            role=tensor.type,
+            slot=tensor.index,
+            dtype=stored.dtype_name,
+            shape=stored.shape,
             strides=stored.strides,
-            memory_strides=tensor.memory_strides,
             big_endian=stored.big_endian,
-            device=tensor.device,
-            axes=tensor.axes,
-            layout=tensor.layout,
-            batch=tensor.batch,
             statistics=tensor.recorded_statistics,
             attrs=values.encode_all(tensor.attrs) or None,
-            poisoned=tensor.poisoned,
-            note=tensor.note,
         )
         try:
             if stored.has_data:

@@ -14,6 +14,7 @@ FORMAT = "adump"
 VERSION = 1
 USER_BLOCK_BYTES = 4096
 _COPY_BYTES = USER_BLOCK_BYTES // 2
+_LONGEST_REASON = 400  # so that the header fits in `_COPY_BYTES`
 _LINE = re.compile(rb"adump (\d{1,9}) (?:([0-9a-f]{16}) (\{.*\}))?")
 
 
@@ -42,7 +43,7 @@ class Header(msgspec.Struct, omit_defaults=True):
 
 def encode(header: Header) -> bytes:
     """The user block: the same line twice, so that damage to one loses nothing."""
-    reason = header.incomplete.encode("ascii", "backslashreplace")[:400].decode()
+    reason = header.incomplete.encode("ascii", "backslashreplace")[:_LONGEST_REASON].decode()
     body = msgspec.json.encode(msgspec.structs.replace(header, incomplete=reason))
     line = b"adump %d %s %s" % (VERSION, xxh3_64_hexdigest(body).encode(), body)
     return 2 * (line.ljust(_COPY_BYTES - 1) + b"\n")

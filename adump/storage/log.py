@@ -28,6 +28,7 @@ _HEAD_BYTES = _HEAD.size
 _SMALLEST_SEGMENT = 16 << 10
 _LARGEST_SEGMENT = 8 << 20  # unless one record needs more
 _SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
+_MOST_REHASHING = 8  # times a segment's size that the search for a valid frame may checksum
 
 
 class RecordTooLarge(AdumpError):
@@ -96,9 +97,6 @@ class LogWriter:
         self._at, self._limit = address + _LINK.size, address + size - _LINK.size
         self._free = self._at + _HEAD_BYTES
 
-    def sync(self) -> None:
-        os.fsync(self._fd)
-
 
 def read_record(file: InputFile, address: int) -> Record:
     """The record of the frame at `address`."""
@@ -153,7 +151,7 @@ def _frames(
     at, used, damage = 0, len(content), None
     content += bytes(_HEAD_BYTES)
     # Each false frame costs a checksum, and a crafted file could be nothing but false frames.
-    patience = 8 * used
+    patience = _MOST_REHASHING * used
     while 0 <= at < used and patience > 0:
         magic, data_length, length, checksum = _HEAD.unpack_from(content, at)
         end = at + _HEAD_BYTES + data_length + length

@@ -14,7 +14,7 @@ from adump.model.blocks import c_strides, memory_order
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Operators, Use
 from adump.model.errors import AdumpError, DamageError
-from adump.model.limits import MAX_BROADCAST_ELEMENTS
+from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_ELEMENTS
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.sources import Source, StridedSource
@@ -218,7 +218,7 @@ class StoredDump(Dump):
                     count *= record.shape[axis]
         if size > max(count, MAX_BROADCAST_ELEMENTS):
             raise DamageError(f"a tensor is broadcast past {MAX_BROADCAST_ELEMENTS:,} elements")
-        if math.prod(filter(None, record.shape)) >> 56:
+        if math.prod(filter(None, record.shape)) > MAX_ELEMENTS:
             raise DamageError("a tensor has an impossible shape")
         owner = f"{record.role.word} {record.slot} of op {op}"
         blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)

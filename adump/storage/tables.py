@@ -38,6 +38,7 @@ OWN_DATASET, NO_DATA = -1, -2  # values of `segment`
 
 _LONGEST_TEXT = 128  # a record keeps the rest
 _BATCH_ROWS = 1 << 15
+_SMALLEST_FRAME_BYTES = 32  # bounds how many operators can precede an address
 _STATUSES = list(Status)
 _UNFINISHED, _FAILED = _STATUSES.index(Status.UNFINISHED), _STATUSES.index(Status.FAILED)
 _pack_row = struct.Struct("<qI?q32s").pack
@@ -79,7 +80,8 @@ class Tables:
                 tables.metadata.update(record.values)
                 continue
             ended = isinstance(record, End)
-            if record.op > address // 32 or (record.op < len(tables._names) and not ended):
+            repeated = record.op < len(tables._names) and not ended
+            if record.op > address // _SMALLEST_FRAME_BYTES or repeated:
                 problems.append(f"the record at byte {address:,} names an impossible operator")
                 continue
             while len(tables._names) < record.op + ended:  # operators whose `Begin` is lost
@@ -169,7 +171,7 @@ def _describe(
         "role": role.word,
         "slot": slot,
         "name": cell(name),
-        "dtype": cell(">" * big + dtype),
+        "dtype": cell(f">{dtype}" if big else dtype),
         "shape": str(list(shape)).encode(),
         "strides": str(list(steps or c_strides(shape))).encode(),
     }

@@ -79,8 +79,8 @@ class Writer:
         """Write a record. A `Begin` must carry `count` as its index."""
         begins = type(record) is Begin
         if self._container.max_bytes is not None:
-            rows = begins * _OPERATOR_ROW_BYTES + len(record.tensors) * _TENSOR_ROW_BYTES
-            self._container.owed += rows
+            self._container.owed += _OPERATOR_ROW_BYTES if begins else 0
+            self._container.owed += len(record.tensors) * _TENSOR_ROW_BYTES
             if begins and self._container.room < 0:
                 raise BudgetSpent
         if self._broken:
@@ -88,13 +88,12 @@ class Writer:
         self._tables.add(self._log.append(record), record)
         self.count += begins
         if self._sync:
-            self._log.sync()
+            os.fsync(self._container.fd)
 
     def stop(self, reason: str, *, broken: bool) -> None:
         """Mark the dump as given up. After a failed write (`broken`) it takes no more records."""
         self._broken = broken
-        self._header.stopped = True
-        self.mark_incomplete(reason)
+        self.mark_incomplete(reason, stopped=True)
 
     def mark_incomplete(self, reason: str, *, stopped: bool = False) -> None:
         self._header.incomplete = reason
@@ -109,7 +108,7 @@ class Writer:
                 self.blobs.forget()
                 self._header.closed = self._finish()
                 if self._sync:
-                    self._log.sync()
+                    os.fsync(self._container.fd)
                 self._write_header()
         finally:
             self._container.close()

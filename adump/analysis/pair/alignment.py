@@ -25,8 +25,7 @@ def align(first: Sequence[Hashable], second: Sequence[Hashable]) -> list[tuple[i
             continue
         path = _search(a, b, i, j)
         if path is None:  # nothing near: skip some of the side that has more left
-            skip_a = len(a) - i >= len(b) - j
-            i, j = i + _MOST_EDITS * skip_a, j + _MOST_EDITS * (not skip_a)
+            i, j = (i + _MOST_EDITS, j) if len(a) - i >= len(b) - j else (i, j + _MOST_EDITS)
             continue
         i, j = path[0] + path[2], path[1] + path[2]
         found = []

@@ -41,14 +41,14 @@ class Outline(NamedTuple):
     def of(cls, op: Operator) -> "Outline":
         outputs = op.outputs if op.status is Status.OK else ()
         return cls(
-            op.index,
-            op.step,
-            op.type,
-            op.name,
-            tuple([tensor.shape for tensor in op.inputs]),
-            tuple([tensor.shape for tensor in outputs]),
-            tuple([tensor.digest for tensor in op.inputs]),
-            tuple([tensor.digest for tensor in outputs]),
+            index_=op.index,
+            step=op.step,
+            type=op.type,
+            name=op.name,
+            inputs=tuple([tensor.shape for tensor in op.inputs]),
+            outputs=tuple([tensor.shape for tensor in outputs]),
+            input_digests=tuple([tensor.digest for tensor in op.inputs]),
+            output_digests=tuple([tensor.digest for tensor in outputs]),
         )
 
 

@@ -63,9 +63,8 @@ def rank_parts(dump: Dump) -> list[RankPart]:
     if (parts := dump.parts()) != [dump]:
         found, offset = [], 0
         for part in parts:
-            found.append(
-                RankPart(DumpHandle(part), part.metadata["rank"], range(len(part.ops)), offset)
-            )
+            indices = range(len(part.ops))
+            found.append(RankPart(DumpHandle(part), part.metadata["rank"], indices, offset))
             offset += len(part.ops)
         return found
     handle = DumpHandle(dump)

@@ -58,22 +58,15 @@ def open_arrays(
             named.append((name, [tensor]))
     ops = []
     for index, (name, tensors) in enumerate([*_grouped(references), *named]):
-        outputs = tuple(sorted(tensors, key=lambda tensor: tensor.index))
-        context = Traits(shapeless=all(t.source in shapeless for t in outputs)).stored()
-        ops.append(Operator(index, ARRAY, name, outputs=outputs, context=context))
+        context = Traits(shapeless=all(t.source in shapeless for t in tensors)).stored()
+        ops.append(Operator(index, ARRAY, name, outputs=tuple(tensors), context=context))
     return _Arrays(root, files.get(root, "folder of arrays"), ops, problems=problems)
 
 
 def _grouped(references: list[tuple[int, str, Tensor]]) -> list[tuple[str, list[Tensor]]]:
-    """Operators in order of time. An output that comes again begins another call."""
-    calls: list[tuple[str, dict[int, Tensor]]] = []
-    latest: dict[str, dict[int, Tensor]] = {}
-    for _, name, tensor in sorted(references, key=lambda reference: reference[0]):
-        if name not in latest or tensor.index in latest[name]:
-            latest[name] = {}
-            calls.append((name, latest[name]))
-        latest[name][tensor.index] = tensor
-    return [(name, list(outputs.values())) for name, outputs in calls]
+    """The operators that msaccucmp's reference files make up, in order of time."""
+    by_time = sorted(references, key=lambda reference: reference[0])
+    return payloads.group_calls((name, name, tensor) for _, name, tensor in by_time)
 
 
 def _members(path: Path, kind: str, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:

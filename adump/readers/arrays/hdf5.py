@@ -11,7 +11,7 @@ import numpy as np
 from adump.model import dtypes
 from adump.model.blocks import Box, box_shape
 from adump.model.dtypes import Array
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import AdumpError, DamageError, collecting
 from adump.model.tensor import Tensor
 from adump.readers import payloads
 from adump.readers.arrays import npy
@@ -30,14 +30,11 @@ def read_hdf5(path: Path, overrides: Overrides, problems: list[str]) -> dict[str
         file.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
         for name, link in links:
             key = name.decode(errors="replace")
-            try:
-                with payloads.parsing(f"{path}: {key}", _KIND):
-                    if link == h5py.h5l.TYPE_EXTERNAL:
-                        tensors[key] = npy.unread("it links to another file, which is not followed")
-                    elif link == h5py.h5l.TYPE_HARD and isinstance(file[name], h5py.Dataset):
-                        tensors[key] = _tensor(path, name, file[name], overrides.dtype(key))
-            except AdumpError as error:
-                problems.append(str(error))
+            with collecting(problems), payloads.parsing(f"{path}: {key}", _KIND):
+                if link == h5py.h5l.TYPE_EXTERNAL:
+                    tensors[key] = npy.unread("it links to another file, which is not followed")
+                elif link == h5py.h5l.TYPE_HARD and isinstance(file[name], h5py.Dataset):
+                    tensors[key] = _tensor(path, name, file[name], overrides.dtype(key))
     return tensors
 
 
@@ -53,9 +50,8 @@ def _tensor(path: Path, name: bytes, dataset: Any, given: str | None) -> Tensor:
     dtype, shape, note = found
     claimed = max(dataset.size, math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
     filtered = dataset.id.get_create_plist().get_nfilters()
-    if claimed > path.stat().st_size * (
-        payloads.MAX_INFLATION if filtered or dataset.chunks else 1
-    ):
+    inflation = payloads.MAX_INFLATION if filtered or dataset.chunks else 1
+    if claimed > path.stat().st_size * inflation:
         raise DamageError(f"{what} claims {claimed:,} bytes, more than the file can hold")
     return Tensor(dtype, shape, _Dataset(path.absolute(), name, what, dtype), note=note)
 

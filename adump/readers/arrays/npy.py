@@ -18,7 +18,7 @@ import numpy as np
 from adump.model import dtypes
 from adump.model.blocks import Shape, c_strides
 from adump.model.dtypes import Array, DType
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import AdumpError, DamageError, collecting
 from adump.model.tensor import Tensor
 from adump.readers import payloads
 from adump.readers.overrides import Overrides
@@ -26,6 +26,7 @@ from adump.readers.payloads import FileBytes, Read
 
 _HEADER_BYTES = 10_012  # NumPy itself refuses a longer one
 _IN_MEMORY_BYTES = 4 << 20
+_ZIP_HEADER_BYTES = 30  # it ends with the lengths of a name and an extra field, which follow it
 
 
 def element_type(dtype: DType, shape: Shape, given: str | None) -> tuple[str, Shape, str] | None:
@@ -82,14 +83,9 @@ def _tensor(
         strides = c_strides(shape[::-1])[::-1]
         if note:  # the last axis is one element's bytes
             strides = (*(step * shape[-1] for step in strides[:-1]), 1)
-    return payloads.dense_tensor(
-        read_from(address),
-        name,
-        shape,
-        strides,
-        big_endian=dtype.byteorder == ">",
-        note=note,
-    )
+    big_endian = dtype.byteorder == ">"
+    read = read_from(address)
+    return payloads.dense_tensor(read, name, shape, strides, big_endian=big_endian, note=note)
 
 
 def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:
@@ -103,20 +99,18 @@ def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str,
     tensors = {}
     for info in infos:
         key = info.filename.removesuffix(".npy")
-        try:
-            member = _Member.find(path, info)
+        with collecting(problems):
+            member = _ZipMember.find(path, info)
             with member.stream() as stream:
                 start = stream.read(_HEADER_BYTES)
             tensors[key] = _tensor(
                 member.what, start, info.file_size, member.read_from, overrides.dtype(key)
             )
-        except AdumpError as error:
-            problems.append(str(error))
     return tensors
 
 
 @dataclass(eq=False)
-class _Member:
+class _ZipMember:
     """An archive member's bytes, of which none is returned before its CRC was checked."""
 
     what: str
@@ -126,17 +120,17 @@ class _Member:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def find(cls, path: Path, info: zipfile.ZipInfo) -> "_Member":
+    def find(cls, path: Path, info: zipfile.ZipInfo) -> "_ZipMember":
         what = f"{path}: {info.filename}"
         with payloads.opened(path) as file:
-            local, size = file.read(max(info.header_offset, 0), 30), file.size
-        address = info.header_offset + 30
+            local, size = file.read(max(info.header_offset, 0), _ZIP_HEADER_BYTES), file.size
+        address = info.header_offset + _ZIP_HEADER_BYTES
         address += sum(int.from_bytes(local[at : at + 2], "little") for at in (26, 28))
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: payloads.MAX_INFLATION}
         if info.compress_type not in ratio:
             raise AdumpError(f"{what} is not compressed as NumPy does it; save it with np.savez")
         most = info.compress_size * ratio[info.compress_type]
-        if not 30 <= address <= size - info.compress_size or info.file_size > most:
+        if not _ZIP_HEADER_BYTES <= address <= size - info.compress_size or info.file_size > most:
             raise DamageError(f"{what} claims more bytes than the file has; copy it again")
         return cls(what, info, FileBytes(path, address))
 
@@ -164,7 +158,7 @@ class _Member:
 class _Inflated:
     """A deflated member, unpacked once, since a diff does not read from front to back."""
 
-    def __init__(self, member: _Member) -> None:
+    def __init__(self, member: _ZipMember) -> None:
         self._what = member.what
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)

@@ -5,12 +5,12 @@ from pathlib import Path
 import msgspec
 
 from adump.model import dtypes
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import DamageError
 from adump.model.tensor import Tensor
 from adump.readers import payloads
 
 _KIND = "a .safetensors file"
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -25,7 +25,7 @@ _DTYPES = {
 }
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -37,25 +37,23 @@ def read_safetensors(path: Path, problems: list[str]) -> dict[str, Tensor]:
     with payloads.parsing(path, _KIND):
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
-        entries = {key: msgspec.json.decode(text, type=_Entry) for key, text in raw.items()}
+        entries = {key: msgspec.json.decode(text, type=_HeaderEntry) for key, text in raw.items()}
     tensors = {}
     for key, entry in entries.items():
-        try:
+        with collecting(problems):
             tensors[key] = _tensor(path, f"{path}: {key}", entry, 8 + len(header), size)
-        except AdumpError as error:
-            problems.append(str(error))
     return tensors
 
 
-def _tensor(path: Path, what: str, entry: _Entry, base: int, size: int) -> Tensor:
+def _tensor(path: Path, what: str, entry: _HeaderEntry, base: int, size: int) -> Tensor:
     start, stop = entry.data_offsets
     if not 0 <= start <= stop <= size - base:
         raise DamageError(f"{what} lies past the end of the file, which was cut short")
     read = payloads.FileBytes(path, base + start)
     shape = payloads.checked_shape(entry.shape, what)
-    if entry.dtype not in _DTYPES:
+    if entry.dtype not in DTYPES:
         note = f"adump cannot decode {entry.dtype} {list(shape)}, so these are its raw bytes"
         return payloads.dense_tensor(read, dtypes.BYTES, (stop - start,), note=note)
-    if payloads.byte_count(_DTYPES[entry.dtype], shape) != stop - start:
+    if payloads.byte_count(DTYPES[entry.dtype], shape) != stop - start:
         raise DamageError(f"{what} has {stop - start:,} bytes, which do not fit {list(shape)}")
-    return payloads.dense_tensor(read, _DTYPES[entry.dtype], shape)
+    return payloads.dense_tensor(read, DTYPES[entry.dtype], shape)

@@ -59,7 +59,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class FileHeader:
     fields: Any
     end: int  # where the payloads begin
     file_size: int
@@ -84,7 +84,7 @@ def _message_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("cann.Header"))
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> FileHeader:
     with payloads.opened(path) as file:
         if file.read(0, len(NANO)) == NANO:
             raise AdumpError(
@@ -102,7 +102,7 @@ def read_header(path: Path) -> Header:
     for tensor in (*fields.inputs, *fields.outputs):
         if len(tensor.shape.dim) > MAX_RANK:
             payloads.checked_shape(tensor.shape.dim, f"{path}: a tensor")
-    return Header(fields, 8 + len(encoded), size)
+    return FileHeader(fields, 8 + len(encoded), size)
 
 
 def text(field: bytes) -> str:

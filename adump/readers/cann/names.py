@@ -74,9 +74,8 @@ def parse_name(name: str) -> FileName | None:
         return None
     parts = match.groupdict()
     keys = ("task", "stream", "context", "thread", "device")
-    task, stream, context, thread, device = (_id(parts.get(key)) for key in keys)
-    about = parts["type"], parts.get("name", "")
-    return FileName(*about, task, stream, context, thread, device, int(parts["time"]))
+    ids = {key: _id(parts.get(key)) for key in keys}
+    return FileName(parts["type"], parts.get("name", ""), **ids, time=int(parts["time"]))
 
 
 def place_of(folder: Path) -> Place:
@@ -87,7 +86,7 @@ def place_of(folder: Path) -> Place:
     device, above = _id(parts.get("device")), _RANK_FOLDER.match(text)
     rank = int(above["rank"]) if above else None if device == NO_ID else device
     run, step = (int(parts.get(key) or 0) for key in ("run", "step"))
-    return Place(run, rank, device, step, bool(exceptions))
+    return Place(run=run, rank=rank, device=device, step=step, exceptions=bool(exceptions))
 
 
 def read_mapping(folder: Path) -> dict[str, str]:

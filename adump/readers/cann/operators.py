@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from adump.model.records import NO_ID, ExceptionInfo, Layout, Status, Task, Tens
 from adump.model.tensor import Tensor
 from adump.readers import payloads
 from adump.readers.cann import types as cann_types
-from adump.readers.cann.header import Header, read_header, text
+from adump.readers.cann.header import FileHeader, read_header, text
 from adump.readers.cann.names import EXCEPTION_TYPE, FileName, Place
 from adump.readers.layouts import to_logical
 from adump.readers.overrides import ANY, AXIS_ORDERS, Overrides, fit_shape
@@ -49,9 +49,9 @@ def bare_operator(name: FileName, place: Place) -> Operator:
     """The operator as far as the names of its file and folder describe it."""
     device = place.device if name.device == NO_ID else name.device
     return Operator(
-        0,
-        name.type,
-        name.name,
+        index=0,
+        type=name.type,
+        name=name.name,
         step=place.step,
         rank=device if place.rank is None and device != NO_ID else place.rank,
         task=None if name.task == NO_ID else Task(device, name.task, name.stream, name.context),
@@ -68,22 +68,19 @@ def read_operator(path: Path, name: FileName, place: Place, overrides: Overrides
     header = read_header(path)
     message = text(header.fields.dfx_message).strip()
     failed = bool(message) or place.exceptions or name.is_dated or name.type == EXCEPTION_TYPE
-    tensors: tuple[list[Tensor], ...] = ([], [], [])
     damage: list[str] = []
     found = sorted(payloads_of(path, header), key=lambda payload: payload.index)
-    for payload in found:
-        tensor = _tensor(path, payload, overrides, failed, damage)
-        tensors[payload.type].append(to_logical(tensor, payload.key, overrides.axes))
-    op = bare_operator(name, place)
+    tensors = [
+        to_logical(_tensor(path, payload, overrides, failed, damage), payload.key, overrides.axes)
+        for payload in found
+    ]
+    op = payloads.with_tensors(bare_operator(name, place), tensors)
     op = replace(
         op,
         name=text(header.fields.op_name) or name.name or path.name,
-        inputs=tuple(tensors[TensorType.INPUT]),
-        outputs=tuple(tensors[TensorType.OUTPUT]),
-        workspaces=tuple(tensors[TensorType.WORKSPACE]),
         arguments={text(item.name): text(item.value) for item in header.fields.attributes},
         start_ns=op.start_ns or nanoseconds(header.fields.dump_time),
-        damage="; ".join(damage[:8]),
+        damage="; ".join(damage[: payloads.MOST_DAMAGE]),
     )
     if not failed:
         return op
@@ -95,13 +92,12 @@ def read_operator(path: Path, name: FileName, place: Place, overrides: Overrides
 
 
 def exception_of(op: Operator, kind: str, message: str) -> ExceptionInfo:
-    task = op.task or Task(NO_ID, NO_ID, NO_ID)
+    ids = asdict(op.task) if op.task else {}
     thread = NO_ID if op.thread is None else op.thread
-    ids = task.device_id, task.task_id, task.stream_id
-    return ExceptionInfo(*ids, 0, task.context_id, thread, kind, message)
+    return ExceptionInfo(**ids, thread_id=thread, type=kind, message=message)
 
 
-def payloads_of(path: Path, header: Header) -> Iterator[Payload]:
+def payloads_of(path: Path, header: FileHeader) -> Iterator[Payload]:
     """The tensors in the order of their bytes. Buffers are counted on after the workspaces."""
     fields, address = header.fields, header.end
     inputs = [(TensorType.INPUT, index, "", item) for index, item in enumerate(fields.inputs)]

@@ -39,28 +39,15 @@ def read_statistics(
     path: Path, name: FileName, place: Place, problems: list[str]
 ) -> list[Operator]:
     """The file's operators. `name` stands in for the columns that CANN's dialect lacks."""
-    calls: list[tuple[FileName, dict[tuple[TensorType, int], Tensor]]] = []
-    latest: dict[FileName, dict[tuple[TensorType, int], Tensor]] = {}
+    rows = []
     for line, row, decimal_comma in _rows(path, problems):
         try:
-            owner, tensor = _owner(row, name), _tensor(row, decimal_comma)
+            owner = _owner(row, name)
+            rows.append((replace(owner, time=0), owner, _tensor(row, decimal_comma)))
         except (ValueError, AdumpError) as error:
             problems.append(f"{path}, line {line}: {error}")
-            continue
-        key, slot = replace(owner, time=0), (tensor.type, tensor.index)
-        if key not in latest or slot in latest[key]:
-            latest[key] = {}
-            calls.append((owner, latest[key]))
-        latest[key][slot] = tensor
-    ops = []
-    for owner, tensors in calls:
-        inputs, outputs, workspaces = (
-            tuple(tensors[slot] for slot in sorted(tensors) if slot[0] is role)
-            for role in TensorType
-        )
-        op = cann.bare_operator(owner, place)
-        ops.append(replace(op, inputs=inputs, outputs=outputs, workspaces=workspaces))
-    return ops
+    calls = payloads.group_calls(rows)
+    return [payloads.with_tensors(cann.bare_operator(owner, place), ts) for owner, ts in calls]
 
 
 def _column(title: str) -> str:
@@ -111,10 +98,10 @@ def _owner(row: Row, name: FileName) -> FileName:
     task, stream = (_count(row, column) for column in ("taskid", "streamid"))
     time = row.get("timestamp", "")
     return FileName(
-        row.get("optype") or name.type,
-        row["opname"],
-        NO_ID if task is None else min(task, NO_ID),
-        NO_ID if stream is None else min(stream, NO_ID),
+        type=row.get("optype") or name.type,
+        name=row["opname"],
+        task=NO_ID if task is None else min(task, NO_ID),
+        stream=NO_ID if stream is None else min(stream, NO_ID),
         time=int(time) if re.fullmatch("[0-9]{1,16}", time) else 0,
     )
 

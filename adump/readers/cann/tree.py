@@ -1,19 +1,18 @@
 """A tree of CANN's files, or one of them, as a dump: data, exceptions, overflows and statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from adump.model.dump import Dump
-from adump.model.errors import AdumpError, DamageError
+from adump.model.dump import Dump, Operators
+from adump.model.errors import AdumpError, DamageError, collecting
 from adump.model.operator import Operator
 from adump.model.records import NO_ID, Status, Task
-from adump.readers import payloads
 from adump.readers.cann import names as cann_names
 from adump.readers.cann import operators as cann
 from adump.readers.cann import overflow
-from adump.readers.cann.header import Header, read_header
+from adump.readers.cann.header import FileHeader, read_header
 from adump.readers.cann.names import FileName, Place
 from adump.readers.cann.statistics import read_statistics
 from adump.readers.overrides import Overrides
@@ -22,7 +21,7 @@ _STATISTICS = "statistics CSV"
 
 
 @dataclass(slots=True)
-class _Entry:
+class _LazyOperator:
     """What is kept of an operator until it is asked for."""
 
     path: Path
@@ -30,13 +29,13 @@ class _Entry:
     task: Task | None
     rank: int | None
     time: int
-    load: payloads.Loader
+    load: Callable[[], Operator]
     overflows: list[str] = field(default_factory=list)
     notes: tuple[str, ...] = ()
 
-    def operator(self) -> Operator:
+    def operator(self, index: int) -> Operator:
         op = self.load()
-        op = replace(op, notes=op.notes + self.notes) if self.notes else op
+        op = replace(op, index=index, notes=op.notes + self.notes)
         if not self.overflows:
             return op
         words = [*self.overflows, *([str(op.exception)] if op.exception else [])]
@@ -49,32 +48,28 @@ def open_cann(
 ) -> Dump:
     tree = _Tree(overrides, problems)
     for path, kind in files.items():
-        try:
+        with collecting(problems):
             tree.add(path, kind)
-        except AdumpError as error:
-            problems.append(str(error))
     entries = tree.entries + tree.tie_overflows()
     entries.sort(key=lambda e: (e.rank or 0, e.place.run, e.place.exceptions, e.place.step, e.time))
     kind = "CANN" if "CANN" in files.values() else _STATISTICS
-    ops = payloads.numbered(entry.operator for entry in entries)
+    ops = Operators(len(entries), lambda index: entries[index].operator(index))
     return Dump(root, kind, ops, problems=problems)
 
 
 class _Tree:
     def __init__(self, overrides: Overrides, problems: list[str]) -> None:
-        self.entries: list[_Entry] = []
-        self._records: list[tuple[_Entry, list[overflow.Overflow]]] = []
+        self.entries: list[_LazyOperator] = []
+        self._records: list[tuple[_LazyOperator, list[overflow.Overflow]]] = []
         self._overrides = overrides
         self._problems = problems
         self._place_of = cache(cann_names.place_of)
         self._mapping = cache(self._read_mapping)
 
     def _read_mapping(self, folder: Path) -> dict[str, str]:
-        try:
+        with collecting(self._problems):
             return cann_names.read_mapping(folder)
-        except AdumpError as error:
-            self._problems.append(str(error))
-            return {}
+        return {}
 
     def add(self, path: Path, kind: str) -> None:
         original, folder = path.name.removesuffix(".csv"), path.parent
@@ -88,7 +83,7 @@ class _Tree:
             time = 0
             for op in read_statistics(path, fallback, place, self._problems):
                 time = max(time, op.start_ns or 0)  # the file's own order stands
-                entry = _Entry(path, place, op.task, op.rank, time, partial(replace, op))
+                entry = _LazyOperator(path, place, op.task, op.rank, time, partial(replace, op))
                 self.entries.append(entry)
             return
         header, op = read_header(path), cann.bare_operator(name, place)
@@ -96,7 +91,7 @@ class _Tree:
             cann.read_operator(path, name, place, self._overrides)  # which refuses any that misfit
         load = partial(_reload, path.absolute(), name, place, self._overrides)
         time = op.start_ns or cann.nanoseconds(header.fields.dump_time) or name.time
-        entry = _Entry(path, place, op.task, op.rank, time, load)
+        entry = _LazyOperator(path, place, op.task, op.rank, time, load)
         if not known:
             where = "mapping.csv does not name it" if cann_names.is_number(original) else "renamed"
             entry.notes = (f"its type and ids were in the name of its file, {path.name}: {where}",)
@@ -105,7 +100,7 @@ class _Tree:
         else:
             self.entries.append(entry)
 
-    def _overflows(self, path: Path, header: Header) -> list[overflow.Overflow]:
+    def _overflows(self, path: Path, header: FileHeader) -> list[overflow.Overflow]:
         found = []
         for payload in cann.payloads_of(path, header):
             if payload.key.startswith("output") and payload.size:
@@ -117,9 +112,9 @@ class _Tree:
                     self._problems.append(f"{path}: {error}")
         return found
 
-    def tie_overflows(self) -> list[_Entry]:
+    def tie_overflows(self) -> list[_LazyOperator]:
         """Mark each operator that overflowed. Return the records that stand for themselves."""
-        by_ids: dict[tuple[Path, int, int], list[_Entry]] = {}
+        by_ids: dict[tuple[Path, int, int], list[_LazyOperator]] = {}
         for entry in self.entries if self._records else ():
             if task := entry.task:
                 key = entry.path.parent, task.stream_id, task.task_id
@@ -131,9 +126,8 @@ class _Tree:
                 matches = by_ids.get((folder, found.stream, found.task))
                 matches = matches or by_ids.get((folder, NO_ID, found.task))  # the older names
                 if matches:
-                    min(matches, key=partial(_distance, record, found)).overflows.append(
-                        found.words
-                    )
+                    nearest = min(matches, key=partial(_distance, record, found))
+                    nearest.overflows.append(found.words)
                 else:
                     ids = f"stream {found.stream}, task {found.task}"
                     record.overflows.append(f"{found.words} in {ids}, whose dump was not read")
@@ -144,7 +138,9 @@ class _Tree:
         return alone
 
 
-def _distance(record: _Entry, found: overflow.Overflow, entry: _Entry) -> tuple[bool, int]:
+def _distance(
+    record: _LazyOperator, found: overflow.Overflow, entry: _LazyOperator
+) -> tuple[bool, int]:
     """Task ids are reused, so the operator is the one of the same context and nearest in time."""
     same_context = entry.task is not None and entry.task.context_id == found.context
     return not same_context, abs(entry.time - record.time)

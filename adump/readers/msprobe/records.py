@@ -22,6 +22,7 @@ from adump.readers import payloads
 from adump.readers.arrays import npy
 from adump.readers.cann import types as cann_types
 from adump.readers.folders import is_inside
+from adump.readers.payloads import MOST_DAMAGE
 
 _CALL_KEYS = {"input_args", "input_kwargs", "input", "output"}
 
@@ -65,7 +66,9 @@ class _Reader:
 
     def finish(self, op: Operator) -> Operator:
         inputs, outputs = map(tuple, self._tensors)
-        return replace(op, inputs=inputs, outputs=outputs, damage="; ".join(self._damage[:8]))
+        return replace(
+            op, inputs=inputs, outputs=outputs, damage="; ".join(self._damage[:MOST_DAMAGE])
+        )
 
     def value(self, entry: Any, role: TensorType, name: str, depth: int = 0) -> Any:
         """The plain value that `entry` describes, with a reference in place of each tensor."""
@@ -135,7 +138,7 @@ def _statistics(entry: dict[str, Any]) -> Statistics | None:
     if low is None or high is None or math.isnan(low) or math.isnan(high):
         return Statistics(low, high, mean, norm)
     posinf, neginf = (None if high == math.inf else 0), (None if low == -math.inf else 0)
-    return Statistics(low, high, mean, norm, 0, posinf, neginf)
+    return Statistics(low, high, mean, norm, nan=0, posinf=posinf, neginf=neginf)
 
 
 def _number(value: Any) -> int | float | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from adump.model.dump import Dump, Operators
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import AdumpError, DamageError, collecting
 from adump.model.operator import Operator
 from adump.model.records import CallSite
 from adump.model.traits import Traits
@@ -32,7 +32,7 @@ _FRAMEWORK = re.compile(r"-packages/(torch|torch_npu|mindspore)/|/msprobe/")
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
+class _ListedCall:
     name: str
     parent: int | None  # among the calls of the same file
     module: str
@@ -43,7 +43,7 @@ class _Content:
     about: dict[str, str]
     records: dict[str, Any]
     stacks: dict[str, Any]
-    calls: list[_Entry]
+    calls: list[_ListedCall]
     problems: list[str]
 
 
@@ -51,18 +51,14 @@ def open_msprobe(root: Path, files: Mapping[Path, str], _: object, problems: lis
     # A long run's files would not fit in memory together, so only the latest few stay parsed.
     content_of = lru_cache(maxsize=4)(_read)
     parts, counts, about = [], [], dict[str, str]()
-    for (rank, step), path in sorted(
-        zip(map(_rank_and_step, files), files, strict=True), key=_order
-    ):
-        try:
+    places = {path: _rank_and_step(path) for path in files}
+    for path in sorted(files, key=lambda path: (places[path][0] or 0, places[path][1])):
+        with collecting(problems):
             content = content_of(path.absolute())
-        except AdumpError as error:
-            problems.append(str(error))
-            continue
-        problems += content.problems
-        parts.append((path.absolute(), rank, step))
-        counts.append(len(content.calls))
-        about = content.about | about
+            problems += content.problems
+            parts.append((path.absolute(), *places[path]))
+            counts.append(len(content.calls))
+            about = content.about | about
     starts = [0, *itertools.accumulate(counts)]
 
     def load(index: int) -> Operator:
@@ -97,11 +93,6 @@ def _rank_and_step(path: Path) -> tuple[int | None, int]:
     return int(match["rank"]) if match["rank"] else None, int(match["step"] or 0)
 
 
-def _order(part: tuple[tuple[int | None, int], Path]) -> tuple[int, int]:
-    (rank, step), _ = part
-    return rank or 0, step
-
-
 def _json(path: Path) -> dict[str, Any]:
     with payloads.parsing(path, "valid JSON"):
         found = json.loads(path.read_bytes())
@@ -118,11 +109,9 @@ def _read(path: Path) -> _Content:
 
     def beside(name: str) -> dict[str, Any]:
         other = path.with_name(name)
-        try:  # msprobe leaves a file empty if it has nothing to put there
+        with collecting(problems):  # msprobe leaves a file empty if it has nothing to put there
             return _json(other) if is_inside(other, path.parent) and other.stat().st_size else {}
-        except AdumpError as error:
-            problems.append(str(error))
-            return {}
+        return {}
 
     stacks = {}
     for key, entry in beside("stack.json").items():
@@ -135,9 +124,9 @@ def _read(path: Path) -> _Content:
     return _Content(about, records, stacks, _calls(records, beside("construct.json")), problems)
 
 
-def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Entry]:
+def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_ListedCall]:
     """The calls in the order in which they began. msprobe lists a module once it has ended."""
-    calls: list[_Entry] = []
+    calls: list[_ListedCall] = []
     # For each name met, recorded or not: the call and the module that its children are inside.
     inside: dict[str, tuple[int | None, str]] = {}
     for recorded in records:
@@ -153,7 +142,7 @@ def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_Entry]:
             if match := _MODULE.fullmatch(name):
                 module = match["path"] or ""
             if name in records:
-                calls.append(_Entry(name, parent, module))
+                calls.append(_ListedCall(name, parent, module))
                 parent = len(calls) - 1
             inside[name] = parent, module
     return calls
