@@ -5,8 +5,10 @@ INPUT_MISMATCH = 100021
 OUTPUT_MISMATCH = 100022
 UNSUPPORTED_DTYPE = 100026
 INTERNAL_ERROR = 500000
+MODEL_EXECUTION_FAILED = 507011
 STREAM_SYNC_TIMEOUT = 507046
 EVENT_SYNC_TIMEOUT = 507047
+DEVICE_MEMORY_ERROR = 507053
 
 _MEANINGS = {
     0: "no error code",
@@ -18,7 +20,7 @@ _MEANINGS = {
     207003: "AI Core overflow",
     207016: "vector core overflow",
     INTERNAL_ERROR: "internal error",
-    507011: "model execution failed",
+    MODEL_EXECUTION_FAILED: "model execution failed",
     507013: "system DMA error",
     507014: "AI Core timeout",
     507015: "AI Core exception",
@@ -33,7 +35,7 @@ _MEANINGS = {
     507048: "FFTS+ timeout",
     507049: "FFTS+ exception",
     507050: "FFTS+ trap",
-    507053: "device memory error",
+    DEVICE_MEMORY_ERROR: "device memory error",
     507054: "HBM multi-bit ECC error",
 }
 

@@ -41,7 +41,7 @@ class Batcher:
             number = next(self._ids)
             # A copy, since a producer may fill the same buffer again while this one is held.
             data = adapters.to_numpy(message.data).copy()
-            dtypes.name_of(data.dtype)
+            dtypes.name_of(data.dtype)  # raises unless it is numeric
             own = number if message.id is None else message.id
             self.held.append(replace(message, data=data, id=own))
             self._added(now)
@@ -67,10 +67,10 @@ class Batcher:
         first, last = self.held[0], self.held[-1]
 
         def form(data: Any) -> list[Any]:
-            return [data.dtype, *(n * (axis != free_axis) for axis, n in enumerate(data.shape))]
+            return [data.dtype, *(0 if at == free_axis else n for at, n in enumerate(data.shape))]
 
         if form(first.data) != form(last.data):
-            apart = f", apart from axis {free_axis}" * (free_axis >= 0)
+            apart = f", apart from axis {free_axis}" if free_axis >= 0 else ""
             raise AdumpError(
                 f"message {last.id} is {last.data.dtype} {list(last.data.shape)}, but message "
                 f"{first.id} is {first.data.dtype} {list(first.data.shape)}; the messages of a "

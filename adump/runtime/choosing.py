@@ -11,25 +11,24 @@ from adump.kernels.user_code.loading import load_function
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, invalid, suggestion
 from adump.model.selection import Numbers, Patterns
+from adump.model.validation import as_list
 
 Kernel = Callable[..., Any]
 Keys = int | str | Iterable[int | str]
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
-    words: str
+class Implementation:
+    """What an operator is replayed with: a kernel or a reference."""
+
+    words: str  # how reports name it
     kernel: Kernel | None = None
     reference: Reference | None = None
-    own: bool = False
-
-
-def _listed(keys: Keys) -> list[int | str]:
-    return list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    own: bool = False  # whether it is adump's kernel, and not one that the user gave
 
 
 def matching(dump: Dump, keys: Keys) -> list[int]:
-    return [index for key in _listed(keys) for index in _matching(dump, key)]
+    return [index for key in as_list(keys) for index in _matching(dump, key)]
 
 
 def _matching(dump: Dump, key: int | str) -> list[int]:
@@ -47,7 +46,7 @@ def _matching(dump: Dump, key: int | str) -> list[int]:
 
 def chosen_references(dump: Dump, keys: Keys, references: References) -> dict[int, Reference]:
     chosen = {}
-    for key in _listed(keys):
+    for key in as_list(keys):
         found, why = {}, ""
         for index in _matching(dump, key):
             op = dump.ops[index]
@@ -66,9 +65,9 @@ def chosen_references(dump: Dump, keys: Keys, references: References) -> dict[in
     return chosen
 
 
-def chosen_kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, Way]:
+def chosen_kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, Implementation]:
     types = {op.type for op in dump.ops} if given else set()
-    ways = {}
+    chosen = {}
     for op_type, kernel in given.items():
         if types.isdisjoint(aliases(op_type)):
             near = suggestion(str(op_type), types) or " `adump ls` lists the types."
@@ -77,5 +76,5 @@ def chosen_kernels(dump: Dump, given: Mapping[str, Kernel | str]) -> dict[str, W
         if not callable(function):
             raise invalid(f"the kernel for {op_type}", kernel, 'a function or "module:function"')
         words = kernel if isinstance(kernel, str) else getattr(kernel, "__name__", "a kernel")
-        ways.update(dict.fromkeys(aliases(op_type), Way(words, function)))
-    return ways
+        chosen.update(dict.fromkeys(aliases(op_type), Implementation(words, function)))
+    return chosen

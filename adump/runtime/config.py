@@ -79,10 +79,8 @@ class ExecConfig:
         name = _name(option)
         changed = {**vars(self), name: _OPTIONS[name][0](name, value)}
         if changed["workspace"] is not None:
-            size, claimed = (
-                as_bytes("workspace", changed["workspace"]).size,
-                changed["workspace_size"],
-            )
+            size = as_bytes("workspace", changed["workspace"]).size
+            claimed = changed["workspace_size"]
             if claimed > size:
                 raise invalid("workspace_size", claimed, f"at most the workspace's {size} bytes")
         vars(self).update(changed)

@@ -9,17 +9,16 @@ from weakref import WeakKeyDictionary
 
 from adump.builders import active, capturing
 from adump.builders.recorder import Recorder
-from adump.model.errors import AdumpError
-from adump.model.info import OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
+from adump.model.errors import AdumpError, return_code
+from adump.model.info import OperatorDetails, TensorDetails, TensorInfo, call_info
 from adump.model.records import NO_ID, Task, TensorType
 from adump.runtime.batchers import Batcher, Delivery
 from adump.runtime.batching import Batching, stored_fields
 from adump.runtime.config import ExecConfig
 from adump.runtime.messages import INT64_MAX
 from adump.runtime.nodes import WATCHER, Node, merge
-from adump.runtime.operands import Operands, Origin
+from adump.runtime.operands import Operands, Produced
 from adump.runtime.plan import Plan
-from adump.runtime.results import return_code
 from adump.runtime.signatures import Signature, signature_of
 from adump.runtime.subscribers import Call, Subscriber
 
@@ -40,27 +39,20 @@ class _Ledger:
 _ledgers: WeakKeyDictionary[Recorder, _Ledger] = WeakKeyDictionary()
 
 
+@dataclass(eq=False)
 class Dumper(Subscriber):
     """Records one run."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        plan: Plan,
-        config: ExecConfig,
-        device_id: int,
-        deliveries: Mapping[str, Delivery],
-    ) -> None:
-        self._recorder = recorder
-        self._plan = plan
-        self._config = config.to_dict()
-        self._device_id = device_id
-        self._batches = {name: delivery.batch for name, delivery in deliveries.items()}
-        self._ledger = _ledgers.setdefault(recorder, _Ledger())
-        self._origins: dict[str, list[Origin]] = {}
-        self._signatures: dict[int, Signature] = {}
+    _recorder: Recorder
+    _plan: Plan
+    _config: dict[str, Any]
+    _device_id: int
+    _deliveries: Mapping[str, Delivery]
+    _origins: dict[str, list[Produced]] = field(default_factory=dict)
+    _signatures: dict[int, Signature] = field(default_factory=dict)
 
     def model_start(self, graph: str) -> None:
+        self._ledger = _ledgers.setdefault(self._recorder, _Ledger())
         self._run = next(self._ledger.runs)
         self._options = {k: v for k, v in self._config.items() if v != _DEFAULT_CONFIG[k]}
         if self._ledger.config != self._config:
@@ -82,11 +74,8 @@ class Dumper(Subscriber):
             context=self._context(node),
             notes=call.notes,
         )
-        tensors, arguments = tuple(operands.tensors), operands.arguments
-        info = OperatorInfo(
-            op_type, node.name, True, self._task, tensors, (), {}, arguments, details
-        )
-        self._launch = self._recorder.op(info).__enter__()
+        info = call_info(op_type, node.name, operands.tensors, operands.arguments, details)
+        self._launch = self._recorder.op(info.but(task=self._task)).__enter__()
         self._covering = active.COVERED.set(op_type)
 
     def node_end(self, call: Call) -> None:
@@ -111,8 +100,8 @@ class Dumper(Subscriber):
         for offset, (source, value) in enumerate(zip(call.sources, call.inputs, strict=True)):
             name = signature.name_of(offset)
             if source in inputs:
-                batch, attrs = self._batches.get(source), stored_fields(inputs[source])
-                operands.add_given(name, value, offset, batch, attrs)
+                batch = self._deliveries[source].batch if source in self._deliveries else None
+                operands.add_given(name, value, offset, batch, stored_fields(inputs[source]))
             else:
                 operands.add_made(name, value, offset, self._origins[source])
         for name, value in {**signature.keywords, **node.attrs}.items():
@@ -164,5 +153,5 @@ def record_batching_error(
             tensors.append(TensorInfo(message.data, TensorType.INPUT, label, details=details))
     kind = type(inputs[name]).__name__ if inputs[name] else "Input"
     about = OperatorDetails(context={"graph": graph})
-    launch = recorder.op(OperatorInfo(kind, name, True, None, tuple(tensors), details=about))
+    launch = recorder.op(call_info(kind, name, tensors, {}, about))
     launch.__enter__().__exit__(type(error), error, None)

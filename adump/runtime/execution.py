@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any
 
@@ -20,26 +21,20 @@ from adump.runtime.workspaces import Workspaces, guarded
 _UNGUARDED = "the workspace's buffer has no room for guard bytes, so an overrun would go unseen"
 
 
+@dataclass(eq=False)
 class Execution:
-    def __init__(
-        self,
-        plan: Plan,
-        result: Result,
-        subscribers: Sequence[Subscriber],
-        extras: tuple[Any, ...],
-        workspaces: Workspaces,
-        watchdog: Watchdog,
-    ) -> None:
-        self._plan = plan
-        self._result = result
-        self._values = result._values
-        self._subscribers = subscribers
-        self._extras = extras  # all but the stream
-        self._workspaces = workspaces
-        self._watchdog = watchdog
-        self._ready = list(plan.roots)
-        self._woken_by = [OUTSIDE] * len(plan.nodes)
-        self._readers = dict(plan.readers)
+    _plan: Plan
+    _result: Result
+    _subscribers: Sequence[Subscriber]
+    _extras: tuple[Any, ...]  # all but the stream
+    _workspaces: Workspaces
+    _watchdog: Watchdog
+
+    def __post_init__(self) -> None:
+        self._values = self._result._values
+        self._ready = list(self._plan.roots)
+        self._woken_by = [OUTSIDE] * len(self._plan.nodes)
+        self._readers = dict(self._plan.readers)
 
     def run(self) -> None:
         plan, result = self._plan, self._result

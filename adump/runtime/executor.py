@@ -108,10 +108,9 @@ class Executor:
         self, values: dict[str, Any], deliveries: Mapping[str, Delivery], check: bool
     ) -> Result:
         config, subscribers, workspaces = self.config, self._subscribers, self._workspaces()
-        if (
-            recorder := capturing.current_recorder()
-        ):  # last, so that it sees just what the kernel sees
-            subscribers += (Dumper(recorder, self._plan, config, self._device_id, deliveries),)
+        if recorder := capturing.current_recorder():
+            dumper = Dumper(recorder, self._plan, config.to_dict(), self._device_id, deliveries)
+            subscribers += (dumper,)  # last, so that it sees exactly what the kernel sees
         result = Result(values, {name: given.messages for name, given in deliveries.items()})
         watchdog = Watchdog(config.stream_sync_timeout, config.event_sync_timeout)
         Execution(self._plan, result, subscribers, self._extras, workspaces, watchdog).run()

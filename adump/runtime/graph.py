@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from adump.model.errors import invalid
-from adump.model.validation import integer, text, uint32
+from adump.model.validation import as_list, integer, text, uint32
 from adump.runtime import nodes
 from adump.runtime.batching import Batching
 from adump.runtime.messages import INT64_MAX
@@ -65,18 +65,18 @@ class Graph:
             raise invalid("batched", batched, "True, False or None")
         requested = () if requests == () else _requests(requests)
         self.nodes[name] = Node(
-            name,
-            kernel,
-            _names("inputs", inputs),
-            priority,
-            uint32("stream", stream),
-            None if type is None else text("type", type),
-            {} if attrs is None else _attrs(attrs, requested, workspace is not None),
-            _names("after", after),
-            integer("outputs", outputs, 1, _MOST_OUTPUTS),
-            workspace,
-            requested,
-            batched,
+            name=name,
+            kernel=kernel,
+            inputs=_names("inputs", inputs),
+            priority=priority,
+            stream=uint32("stream", stream),
+            type=None if type is None else text("type", type),
+            attrs={} if attrs is None else _attrs(attrs, requested, workspace is not None),
+            after=_names("after", after),
+            outputs=integer("outputs", outputs, 1, _MOST_OUTPUTS),
+            workspace=workspace,
+            requests=requested,
+            batched=batched,
         )
         return name
 
@@ -130,7 +130,7 @@ def _names(field: str, names: Any) -> tuple[str, ...]:
     try:
         if not isinstance(names, dict | set):  # whose order or values would be lost unnoticed
             found = tuple(names)
-            "".join(found)
+            "".join(found)  # raises TypeError unless all are strings
             return found
     except TypeError:
         pass
@@ -138,8 +138,7 @@ def _names(field: str, names: Any) -> tuple[str, ...]:
 
 
 def _requests(requests: Any) -> tuple[str, ...]:
-    several = isinstance(requests, Iterable) and not isinstance(requests, str)
-    found = list(requests) if several else [requests]
+    found = as_list(requests)
     for request in found:
         if not isinstance(request, str | int) or request not in _REQUESTS:
             names = ", ".join(dict.fromkeys(_REQUESTS.values()))

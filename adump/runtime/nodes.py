@@ -1,6 +1,6 @@
 """A graph's nodes, and the argument list of one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -28,22 +28,13 @@ class Extra(IntEnum):
         return (total - len(Extra)) + (-self - 1)
 
 
-class Arguments:
-    """Inputs, outputs, the workspace if any, and the extras, which negative indices name."""
+class Arguments(tuple[Any, ...]):
+    """Inputs, outputs, the workspace if any, and the extras. A negative index is an `Extra`."""
 
-    def __init__(self, items: Sequence[Any]) -> None:
-        self._items = items
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         if index < Extra.NOTIFIES:
             raise IndexError(f"no argument {index}: the extras are -1 to -4")
-        return self._items[Extra(index).position(len(self)) if index < 0 else index]
+        return super().__getitem__(Extra(index).position(len(self)) if index < 0 else index)
 
 
 class Node(NamedTuple):
@@ -64,9 +55,9 @@ class Node(NamedTuple):
     @property
     def output_names(self) -> list[str]:
         """What other nodes call its results."""
-        return (
-            [self.name] if self.outputs == 1 else [f"{self.name}:{n}" for n in range(self.outputs)]
-        )
+        if self.outputs == 1:
+            return [self.name]
+        return [f"{self.name}:{n}" for n in range(self.outputs)]
 
 
 def switch(selector: Any, branches: int) -> int:

@@ -17,7 +17,7 @@ _INPUT, _OUTPUT = TensorType.INPUT, TensorType.OUTPUT
 _NUMBERS = int | float | complex | np.number | np.bool_
 
 
-class Origin(NamedTuple):
+class Produced(NamedTuple):
     """The making of one array or number."""
 
     identity: int
@@ -41,7 +41,7 @@ class Operands:
         self._inputs: list[tuple[Shape, Batch | None]] = []
         self._declared: list[int] = []  # where the outputs that were passed in are
 
-    def add_made(self, name: str, value: Any, offset: int, origins: Sequence[Origin]) -> None:
+    def add_made(self, name: str, value: Any, offset: int, origins: Sequence[Produced]) -> None:
         """What another node returned."""
         remaining = iter(origins)
 
@@ -73,7 +73,7 @@ class Operands:
             lambda leaf: self._add(name, leaf, offset) if adapters.is_tensor(leaf) else leaf, value
         )
 
-    def add_output(self, node: str, value: Any, offset: int) -> list[Origin]:
+    def add_output(self, node: str, value: Any, offset: int) -> list[Produced]:
         """One of the values that the kernel returned."""
         origins = []
 
@@ -87,7 +87,7 @@ class Operands:
                 self.tensors.append(
                     self._labelled(TensorInfo(_array(leaf), _OUTPUT, args_offset=offset))
                 )
-            origins.append(Origin(id(leaf), node, slot, self._batch_of(leaf)))
+            origins.append(Produced(id(leaf), node, slot, self._batch_of(leaf)))
 
         _mapped(add, value)
         return origins

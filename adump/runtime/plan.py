@@ -12,6 +12,7 @@ from adump.runtime.messages import INT64_MAX
 from adump.runtime.nodes import merge
 
 OUTSIDE = -1  # the producer of a graph's inputs
+_MOST_SEARCHED = 10_000  # names that are searched for a near match
 
 
 class Plan:
@@ -91,8 +92,9 @@ class Plan:
             self._refuse(f"its nodes form a cycle, {' -> '.join(shown)}; remove one of these edges")
 
     def _missing(self, who: str, name: str) -> NoReturn:
-        near = suggestion(name, list(self.producers)[-10_000:]) or " Add it with input() or add()."
-        self._refuse(f"{who} {name!r}, which the graph lacks.{near}")
+        near = suggestion(name, list(self.producers)[-_MOST_SEARCHED:])
+        hint = near or " Add it with input() or add()."
+        self._refuse(f"{who} {name!r}, which the graph lacks.{hint}")
 
     def _refuse(self, why: str) -> NoReturn:
         raise AdumpError(f"graph {self.name!r}: {why}", INVALID_PARAMETER) from None

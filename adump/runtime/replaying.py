@@ -20,8 +20,16 @@ from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 from adump.readers import open_dump
+from adump.readers.payloads import with_tensors
 from adump.runtime import config, nodes, rerun
-from adump.runtime.choosing import Kernel, Keys, Way, chosen_kernels, chosen_references, matching
+from adump.runtime.choosing import (
+    Implementation,
+    Kernel,
+    Keys,
+    chosen_kernels,
+    chosen_references,
+    matching,
+)
 from adump.runtime.dataflow import DataFlow, carried, context, results_of, run_of
 from adump.runtime.signatures import signature_of
 from adump.runtime.timeouts import Watchdog
@@ -75,17 +83,18 @@ def replay(
         named = matching(source, ops)
         indices = sorted({*named, *exact}) if named else None
         replayer = _Replayer(source, indices, chosen_kernels(source, kernels or {}), exact, timeout)
+        incomplete = source.incomplete
         view = Dump(
-            source.path,
-            source.format,
-            Operators(len(source.ops), replayer.replay),
-            {**source.metadata, "replay_of": source.path.name},
-            source.problems,
-            source.incomplete and f"so was the dump that it replays, since {source.incomplete}",
-            source.stopped,
+            path=source.path,
+            format=source.format,
+            ops=Operators(len(source.ops), replayer.replay),
+            metadata={**source.metadata, "replay_of": source.path.name},
+            problems=source.problems,
+            incomplete=incomplete and f"so was the dump that it replays, since {incomplete}",
+            stopped=source.stopped,
         )
         write_copy(view, Path(output), indices, overwrite=overwrite)
-    return replayer.report
+    return list(replayer.report.values())
 
 
 class _Replayer:
@@ -95,33 +104,36 @@ class _Replayer:
         self,
         dump: Dump,
         indices: Iterable[int] | None,
-        kernels: Mapping[str, Way],
+        kernels: Mapping[str, Implementation],
         exact: Mapping[int, Reference],
         timeout: int | None,
     ) -> None:
-        self.report: list[Replayed] = []
+        self.report: dict[int, Replayed] = {}
         self._dump = dump
         self._timeout = timeout
         # What was swapped in is on trial, so adump's kernel must not mend another fault unasked.
         self._on_trial = indices is None and bool(kernels or exact)
-        self._ways: dict[int, Way] = {}
+        self._runs_with: dict[int, Implementation] = {}
         self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in
-        self._flow = DataFlow(self._ways)
+        self._flow = DataFlow(self._runs_with)
         self._new: dict[Use, tuple[Tensor, Array]] = {}  # a recorded result, and its new values
-        self._outcomes: dict[int, Outcome] = {}
         self._unsettled: dict[int, str] = {}  # operators whose results are void, and why
         self._turned: dict[Any, int] = {}  # switches that now take another branch
         chosen = range(len(dump.ops)) if indices is None else set(indices)
         for op in dump.ops:
-            if op.parent is not None and (op.parent in self._ways or op.parent in self._inside):
+            if op.parent is not None and (
+                op.parent in self._runs_with or op.parent in self._inside
+            ):
                 self._inside[op.index] = self._inside.get(op.parent, op.parent)
                 continue
             if op.index in exact:
-                self._ways[op.index] = Way("the reference", reference=exact[op.index])
+                self._runs_with[op.index] = Implementation(
+                    "the reference", reference=exact[op.index]
+                )
             elif op.index in chosen and op.type in kernels:
-                self._ways[op.index] = kernels[op.type]
+                self._runs_with[op.index] = kernels[op.type]
             elif op.index in chosen and (kernel := rerun.own_kernel(op)):
-                self._ways[op.index] = Way("adump's kernel", kernel, own=True)
+                self._runs_with[op.index] = Implementation("adump's kernel", kernel, own=True)
             self._flow.add(op, read=op.index in chosen)
         self._expiring: dict[int, list[Use]] = defaultdict(list)
         for written, reader in self._flow.last_reader.items():
@@ -141,22 +153,17 @@ class _Replayer:
                 self._new.pop(written, None)
 
     def _nested(self, op: Operator, outer: int) -> Operator:
-        if self._outcomes[outer] in (Outcome.SAME, Outcome.NOT_REPLAYED):
+        if self.report[outer].outcome in (Outcome.SAME, Outcome.NOT_REPLAYED):
             return self._kept(op, f"it ran inside op {outer}")
         why = f"op {outer}, which it ran inside, has other results now"
-        bare = {
-            side: tuple(rerun.emptied(tensor, why) for tensor in getattr(op, side))
-            for side in ("inputs", "outputs", "workspaces")
-        }
-        return self._kept(replace(op, **bare, status=Status.OK, exception=None), why)  # type: ignore[arg-type]
+        bare = with_tensors(op, [rerun.emptied(tensor, why) for tensor in op.tensors])
+        return self._kept(replace(bare, status=Status.OK, exception=None), why)
 
     def _fed(self, op: Operator) -> tuple[Operator, list[str]]:
         """`op` with new results in the place of its recorded inputs."""
         for name in context(op, "after", list, []):
-            if (
-                isinstance(name, str)
-                and (switch := self._turned.get((run_of(op), name))) is not None
-            ):
+            switch = self._turned.get((run_of(op), name)) if isinstance(name, str) else None
+            if switch is not None:
                 self._unsettled[op.index] = f"op {switch} now takes another branch"
         links = self._flow.links.get(op.index, {})
         for link in links.values():
@@ -178,7 +185,7 @@ class _Replayer:
         return replace(op, inputs=tuple(inputs)), notes
 
     def _attempt(self, op: Operator, fed: Operator, notes: list[str]) -> Operator:
-        if not (way := self._ways.get(op.index)):
+        if not (way := self._runs_with.get(op.index)):
             raise Unchecked(NO_KERNEL)
         if op.damage:
             raise Unchecked(op.damage)
@@ -208,7 +215,7 @@ class _Replayer:
         self._pass_on(op, changed)
         outcome = Outcome.FAILED if new.exception else Outcome.SAME if same else Outcome.CHANGED
         entry = Replayed(op.index, op.type, op.name, outcome, way.words)
-        self._note(op, replace(entry, notes=tuple(notes), error=str(new.exception or "")))
+        self.report[op.index] = replace(entry, notes=tuple(notes), error=str(new.exception or ""))
         notes = [f"replayed with {way.words}", *notes]
         site = signature_of(way.kernel).site if way.kernel else None
         return replace(
@@ -244,13 +251,10 @@ class _Replayer:
     def _kept(self, op: Operator, why: str) -> Operator:
         """The operator as recorded. With new inputs beside old outputs, a diff would blame it."""
         stale = op.index in self._unsettled or self._has_new_inputs(op)
-        self._note(op, Replayed(op.index, op.type, op.name, Outcome.NOT_REPLAYED, why, stale))
-        note = f"not replayed: {why}" + "; it keeps inputs that the replay has changed" * stale
-        return replace(op, notes=(*op.notes, note))
-
-    def _note(self, op: Operator, entry: Replayed) -> None:
-        self._outcomes[op.index] = entry.outcome
-        self.report.append(entry)
+        entry = Replayed(op.index, op.type, op.name, Outcome.NOT_REPLAYED, why, stale)
+        self.report[op.index] = entry
+        suffix = "; it keeps inputs that the replay has changed" if stale else ""
+        return replace(op, notes=(*op.notes, f"not replayed: {why}{suffix}"))
 
     def _watchdog(self, op: Operator) -> Watchdog:
         if self._timeout is not None:

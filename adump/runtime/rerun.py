@@ -89,9 +89,8 @@ def with_reference(op: Operator, reference: Reference) -> Operator:
         elif old is None:  # it failed before it had any output
             outputs.append(_output(op, position, _rounded(entry.values.numpy(), floating)))
         elif old in op.outputs:
-            outputs[op.outputs.index(old)] = holding(
-                old, _rounded(entry.values.numpy(), [old.dtype])
-            )
+            rounded = _rounded(entry.values.numpy(), [old.dtype])
+            outputs[op.outputs.index(old)] = holding(old, rounded)
         else:
             after[old.index] = holding(old, _rounded(entry.values.numpy(), [old.dtype]))
     inputs = tuple(replace(t, after=after.get(t.index)) for t in op.inputs)
@@ -142,9 +141,9 @@ def _rounded(values: Array, candidates: Sequence[dtypes.DType]) -> Array:
 
 
 def _output(op: Operator, slot: int, array: Array) -> Tensor:
-    return (
-        holding(op.outputs[slot], array) if slot < len(op.outputs) else Tensor.of(array, index=slot)
-    )
+    if slot < len(op.outputs):
+        return holding(op.outputs[slot], array)
+    return Tensor.of(array, index=slot)
 
 
 def _with_after(tensor: Tensor, array: Array) -> Tensor:

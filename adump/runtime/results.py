@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from adump.model.errors import AdumpError
-
-MODEL_EXECUTION_FAILED = 507011
+from adump.model.codes import MODEL_EXECUTION_FAILED
+from adump.model.errors import AdumpError, return_code
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +54,3 @@ class NodeError(AdumpError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NodeError, (self.result,)
-
-
-def return_code(error: BaseException) -> int:
-    return (error.code or 0) if isinstance(error, AdumpError) else 0

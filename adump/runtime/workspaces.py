@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from adump.model.codes import DEVICE_MEMORY_ERROR
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, invalid
 from adump.runtime.config import ExecConfig, as_bytes
 
 GUARD_BYTES = 512
-DEVICE_MEMORY_ERROR = 507053
 
 # No byte is 0 or 255, and neighbours differ, so filling with any one value shows.
 _GUARD = (np.arange(GUARD_BYTES) * 37 % 251 + 2).astype(np.uint8)

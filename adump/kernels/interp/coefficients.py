@@ -15,6 +15,7 @@ from adump.model.errors import invalid
 from adump.model.validation import integer
 
 SYMBOL_SECONDS = 0.5e-3 / SLOT_SYMBOLS  # at a subcarrier spacing of 30 kHz
+_BESSEL_POINTS = 256
 
 
 def nearest_coefficients(
@@ -74,7 +75,7 @@ def wiener_coefficients(
 
 def _bessel_j0(z: Array) -> Array:
     """Bessel's integral. Its integrand is periodic, so the midpoint rule is exact to rounding."""
-    angles = (np.arange(256) + 0.5) * np.pi / 256
+    angles = (np.arange(_BESSEL_POINTS) + 0.5) * np.pi / _BESSEL_POINTS
     values: Array = np.cos(z[..., None] * np.sin(angles)).mean(axis=-1)
     return values
 

@@ -11,7 +11,7 @@ from adump.model import adapters, codes, threads
 from adump.model.blocks import Shape
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, invalid
-from adump.model.info import OperatorInfo, TensorDetails, TensorInfo
+from adump.model.info import OperatorInfo, TensorDetails, TensorInfo, call_info
 from adump.model.records import TensorType
 
 # Below this many output elements, starting threads costs more than it saves.
@@ -69,8 +69,8 @@ def _info(name: str, x: Any, coefficient: Any, out: Any, workspace: Any) -> Oper
     )
     sizes = dict(zip(("batch", "rsNum", "totalSubcarrier"), getattr(x, "shape", ()), strict=False))
     sizes.update(zip(["interpLength"], getattr(coefficient, "shape", ())[1:], strict=False))
-    tensors = tuple(info for info in given if adapters.is_tensor(info.tensor))
-    return OperatorInfo(shapes.OP_TYPE, name, True, None, tensors, (), {}, sizes)
+    tensors = [info for info in given if adapters.is_tensor(info.tensor)]
+    return call_info(shapes.OP_TYPE, name, tensors, sizes)
 
 
 def _describe(name: str, value: Any) -> tuple[str, Shape]:
@@ -140,9 +140,8 @@ def _on_host(x: Array, coefficient: Array, out: Array | None, shape: Shape) -> A
     x, coefficient = (a.copy() if np.may_share_memory(a, out) else a for a in (x, coefficient))
     multiply = _multiply_halves if x.dtype.itemsize == 4 else np.matmul
     target = out
-    if all(a.dtype == np.complex64 and a.strides[2] == 8 for a in (x, out)) and (
-        not coefficient.imag.any()
-    ):  # the usual weights are real, which halves the arithmetic
+    viewable = all(a.dtype == np.complex64 and a.strides[2] == a.itemsize for a in (x, out))
+    if viewable and not coefficient.imag.any():  # real weights, as usual, halve the arithmetic
         coefficient, x, target = coefficient.real.copy(), x.view(np.float32), out.view(np.float32)
     count = min(threads.available(), shape[0]) if out.size >= _THREADED_FROM else 1
 

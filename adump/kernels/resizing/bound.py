@@ -32,6 +32,8 @@ _WEIGHT_UNITS = {"linear": 4, "cubic": 48}
 _GAIN = {"linear": 1.0, "cubic": 1.4}
 _SLOPE = {"linear": 1.0, "cubic": 2.0}
 _MAX_CHOICES = 81
+_MAX_GROWTH = 64  # an image between two passes, relative to the input and output together
+_SHORT_AXIS = 16  # up to this length, a loop reduces an axis faster than NumPy does
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Resizing:
         readings: list[Locate | None] = [None]
         if at in self.shortcuts:
             readings.append(partial(taps.coordinates, convention, self.shortcuts[at]))
-        if convention.mode != "nearest" and convention.coordinate_transformation_mode != CROP:
+        if convention.mode != "nearest" and not convention.crops:
             return readings
 
         def leaning(extreme: np.ufunc, rows: slice) -> Array:
@@ -126,7 +128,7 @@ class Resizing:
             return where
 
         def decisions(where: Array) -> Array:
-            index = taps.nearest(convention, axis, where) * (convention.mode == "nearest")
+            index = taps.nearest(convention, axis, where) if convention.mode == "nearest" else 0
             return np.where(taps.outside(convention, axis, where), -1, index)
 
         exact = decisions(taps.coordinates(convention, axis, rows))
@@ -151,7 +153,8 @@ class Resizing:
             return
         for first, second in itertools.permutations(moving):
             axis = self.plan.axes[first]
-            if self.x.size * axis.target <= 64 * axis.source * (self.x.size + self.actual.size):
+            largest = _MAX_GROWTH * (self.x.size + self.actual.size)
+            if self.x.size * axis.target <= largest * axis.source:
                 between = along(widened(self.x), self.plan, first, weighted_sum)
                 yield along(partial(self._read_saturated, between), self.plan, second, weighted_sum)
 
@@ -170,8 +173,7 @@ class Resizing:
         mode, moving = plan.convention.mode, passes(plan)
         if mode == "nearest" or not moving or not all(shape):
             bound = np.zeros(shape)
-            crops = plan.convention.coordinate_transformation_mode == CROP
-            if stored and (crops or self.actual.dtype_name != self.x.dtype_name):
+            if stored and (plan.convention.crops or self.actual.dtype_name != self.x.dtype_name):
                 size = np.abs(resized(self.x, plan)(box).astype(np.complex128))
                 bound = stored.unit * np.where(np.isfinite(size), size, 0) + stored.tiny
             return bound, np.zeros(shape, bool)
@@ -215,7 +217,7 @@ class Resizing:
         for at in passes(self.plan):
             read = along(read, self.plan, at, _largest, margin=1)
         found = read(box)
-        crops = self.plan.convention.coordinate_transformation_mode == CROP
+        crops = self.plan.convention.crops
         # Extrapolated outputs are rounded too, but a huge fill must not loosen the others.
         return np.maximum(found, np.where(self._beyond(box), fill, -np.inf)) if crops else found
 
@@ -230,9 +232,9 @@ class Resizing:
 
 def _largest(inputs: Array, weights: Array) -> Array:
     count = inputs.shape[2]
-    if count > 16:
+    if count > _SHORT_AXIS:
         return np.asarray(inputs.max(axis=2))
-    found = inputs[:, :, 0].copy()  # NumPy is slow at reducing a short axis
+    found = inputs[:, :, 0].copy()
     for tap in range(1, count):
         np.maximum(found, inputs[:, :, tap], out=found)
     return found

@@ -61,10 +61,8 @@ def search(resizing: Resizing, at: tuple[int, ...]) -> Iterator[Alternative]:
 
 def _library_that_fits(fitting: Iterator[ResizePlan], said: ResizePlan) -> str:
     for plan in fitting:
-        if (
-            plan.convention in _LIBRARIES
-            and plan.convention.mode == said.convention.mode == "nearest"
-        ):
+        both_nearest = plan.convention.mode == said.convention.mode == "nearest"
+        if both_nearest and plan.convention in _LIBRARIES:
             words = _listed(tuple(word for word, _ in _differences(plan, said)))
             return f"; {_LIBRARIES[plan.convention]} ({words}) fits too"
     return ""
@@ -72,11 +70,11 @@ def _library_that_fits(fitting: Iterator[ResizePlan], said: ResizePlan) -> str:
 
 def _plans(said: ResizePlan) -> Iterator[ResizePlan]:
     stated = said.convention
-    crops = stated.coordinate_transformation_mode == CROP
+    transforms = [CROP] if stated.crops else COORDINATES[:-1]
     by_lengths = tuple(replace(Axis.between(a.source, a.target), roi=a.roi) for a in said.axes)
     for axes in dict.fromkeys((said.axes, by_lengths, _copying(said))):
         filters = [False, True] if all(axis.step <= MAX_SHRINK for axis in axes) else [False]
-        for coordinates, mode in itertools.product([CROP] if crops else COORDINATES[:-1], MODES):
+        for coordinates, mode in itertools.product(transforms, MODES):
             base = Convention(mode, coordinates, extrapolation_value=stated.extrapolation_value)
             if mode == "nearest":
                 yield from (ResizePlan(replace(base, nearest_mode=way), axes) for way in ROUNDINGS)
@@ -108,9 +106,8 @@ def _differences(plan: ResizePlan, said: ResizePlan) -> list[tuple[str, str]]:
     if found.mode == "nearest":
         pairs.append((found.nearest_mode, stated.nearest_mode))
     else:
-        for name in ("antialias", "exclude_outside", "cubic_coeff_a")[
-            : 2 + (found.mode == "cubic")
-        ]:
+        cubic = ["cubic_coeff_a"] if found.mode == "cubic" else []
+        for name in ("antialias", "exclude_outside", *cubic):
             pairs.append((f"{name}={getattr(found, name):g}", f"{name}={getattr(stated, name):g}"))
     if plan.axes != said.axes and plan.axes == _copying(said):
         pairs.append(("a plain copy along an axis whose length stays", "to scale or crop it"))

@@ -41,6 +41,10 @@ class Convention:
     cubic_coeff_a: float = -0.75
     extrapolation_value: float = 0.0
 
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == CROP
+
 
 @dataclass(frozen=True, slots=True)
 class Axis:
@@ -101,7 +105,9 @@ def make_plan(shape: Shape, given: Mapping[str, Any], recorded: Shape | None = N
     if recorded is not None and len(recorded) != rank:
         recorded = None
     chosen = _numbers(given, "axes", whole=True) or list(range(rank))
-    if not all(-rank <= at < rank for at in chosen) or _repeats(chosen, rank):
+    if not all(-rank <= at < rank for at in chosen) or len({at % rank for at in chosen}) < len(
+        chosen
+    ):
         raise invalid("axes", chosen, f"distinct axes of an input of rank {rank}")
     chosen = [at % rank for at in chosen]
     sizes, scales = _numbers(given, "sizes", whole=True), _numbers(given, "scales")
@@ -145,26 +151,24 @@ def make_plan(shape: Shape, given: Mapping[str, Any], recorded: Shape | None = N
     return ResizePlan(convention, tuple(axes))
 
 
-def _repeats(axes: Sequence[int], rank: int) -> bool:
-    return len({at % rank for at in axes}) < len(axes)
-
-
 def _convention(given: Mapping[str, Any]) -> Convention:
+    mode = _choice(given, "mode", MODES)
+    coordinates = _choice(given, "coordinate_transformation_mode", COORDINATES)
     return Convention(
-        _choice(given, "mode", MODES),
-        _choice(given, "coordinate_transformation_mode", COORDINATES),
-        _choice(given, "nearest_mode", ROUNDINGS),
-        bool(_number(given, "antialias", 0)),
-        bool(_number(given, "exclude_outside", 0)),
-        _number(given, "cubic_coeff_a", -0.75),
-        _number(given, "extrapolation_value", 0),
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        nearest_mode=_choice(given, "nearest_mode", ROUNDINGS),
+        antialias=bool(_number(given, "antialias", 0)),
+        exclude_outside=bool(_number(given, "exclude_outside", 0)),
+        cubic_coeff_a=_number(given, "cubic_coeff_a", -0.75),
+        extrapolation_value=_number(given, "extrapolation_value", 0),
     )
 
 
 def _regions(
     given: Mapping[str, Any], count: int, convention: Convention
 ) -> list[tuple[float, float]]:
-    if convention.coordinate_transformation_mode != CROP:
+    if not convention.crops:
         return [(0.0, 1.0)] * count
     roi = _numbers(given, "roi")
     if len(roi) != 2 * count or not all(abs(end) <= _MAX_LENGTH for end in roi):

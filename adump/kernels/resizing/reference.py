@@ -98,9 +98,8 @@ def _own_arguments(op: Operator) -> dict[str, Any]:
 
 def _aten_plan(op: Operator, named: re.Match[str]) -> ResizePlan:
     x, arguments, rank = op.inputs[0], op.arguments, int(named["rank"])
-    if len(x.shape) != rank + 2 or not isinstance(
-        arguments.get("self", arguments.get("input")), TensorRef
-    ):
+    first = arguments.get("self", arguments.get("input"))
+    if len(x.shape) != rank + 2 or not isinstance(first, TensorRef):
         raise Unchecked(f"its input is not a tensor of rank {rank + 2}")
     corners, antialias = bool(arguments.get("align_corners")), bool(named["antialias"])
     given: dict[str, Any] = {"axes": list(range(2, rank + 2))}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adump.kernels.resizing.plan import CROP, Axis, Convention
+from adump.kernels.resizing.plan import Axis, Convention
 from adump.model.dtypes import Array
 
 SINGLE = 2.0**-24
@@ -81,8 +81,7 @@ def _line(convention: Convention, axis: Axis) -> tuple[float, tuple[float, float
 
 def outside(convention: Convention, axis: Axis, at: Array) -> Array:
     """Which coordinates give `extrapolation_value`."""
-    crops = convention.coordinate_transformation_mode == CROP
-    return np.asarray(((at < 0) | (at > axis.source - 1)) & crops)
+    return np.asarray(((at < 0) | (at > axis.source - 1)) & convention.crops)
 
 
 def nearest(convention: Convention, axis: Axis, at: Array) -> Array:

@@ -52,6 +52,7 @@ def call_with(
             rest.append(argument)
     args, kwargs = [], {}
     for name, parameter in parameters.items():
+        required = parameter.default is Parameter.empty
         if parameter.kind is Parameter.VAR_POSITIONAL:
             keywords = [a for a in rest if not a.holds_tensor and a.name.isidentifier()]
             args += [a.value for a in rest if a.holds_tensor or not a.name.isidentifier()]
@@ -62,14 +63,10 @@ def call_with(
         elif parameter.kind is Parameter.KEYWORD_ONLY:
             if name in by_name and not _is_default(by_name[name], parameter):
                 kwargs[name] = by_name[name]
-        elif name in by_name:
-            args.append(
-                parameter.default if _is_default(by_name[name], parameter) else by_name[name]
-            )
-        elif rest and (name not in _BUFFERS or parameter.default is Parameter.empty):
-            value = rest.pop(0).value
+        elif name in by_name or (rest and (name not in _BUFFERS or required)):
+            value = by_name[name] if name in by_name else rest.pop(0).value
             args.append(parameter.default if _is_default(value, parameter) else value)
-        elif parameter.default is not Parameter.empty:
+        elif not required:
             args.append(parameter.default)
         else:
             have = [argument.name or "a tensor" for argument in ordered] + [*by_name]
