@@ -5,24 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-if TYPE_CHECKING:
-    from adump import kernels, runtime, testing
-    from adump.analysis.compare.comparison import Comparison, compare
-    from adump.analysis.diffing import diff
-    from adump.analysis.results import DiffResult
-    from adump.analysis.verdict.results import Verdict
-    from adump.builders.capturing import capture, current_recorder, step
-    from adump.builders.decorator import record
-    from adump.builders.info_builder import OperatorInfoBuilder
-    from adump.builders.recorder import Recorder
-    from adump.kernels.registry import reference
-    from adump.model.dump import Dump
-    from adump.model.errors import AdumpError, AdumpWarning
-    from adump.model.info import OperatorInfo, TensorInfo
-    from adump.model.operator import Operator
-    from adump.model.records import AddressType, DeviceInfo, ExceptionInfo, Layout, TensorType
-    from adump.model.tensor import Tensor
-    from adump.readers import open_dump as open
+if TYPE_CHECKING:  # `x as x` tells type checkers that x is exported
+    from adump import kernels as kernels
+    from adump import runtime as runtime
+    from adump import testing as testing
+    from adump.analysis.compare.comparison import Comparison as Comparison
+    from adump.analysis.compare.comparison import compare as compare
+    from adump.analysis.diffing import diff as diff
+    from adump.analysis.results import DiffResult as DiffResult
+    from adump.analysis.verdict.results import Verdict as Verdict
+    from adump.builders.capturing import capture as capture
+    from adump.builders.capturing import current_recorder as current_recorder
+    from adump.builders.capturing import step as step
+    from adump.builders.decorator import record as record
+    from adump.builders.info_builder import OperatorInfoBuilder as OperatorInfoBuilder
+    from adump.builders.recorder import Recorder as Recorder
+    from adump.kernels.registry import reference as reference
+    from adump.model.dump import Dump as Dump
+    from adump.model.errors import AdumpError as AdumpError
+    from adump.model.errors import AdumpWarning as AdumpWarning
+    from adump.model.info import OperatorInfo as OperatorInfo
+    from adump.model.info import TensorInfo as TensorInfo
+    from adump.model.operator import Operator as Operator
+    from adump.model.records import AddressType as AddressType
+    from adump.model.records import DeviceInfo as DeviceInfo
+    from adump.model.records import ExceptionInfo as ExceptionInfo
+    from adump.model.records import Layout as Layout
+    from adump.model.records import TensorType as TensorType
+    from adump.model.tensor import Tensor as Tensor
+    from adump.readers import open_dump
+
+    open = open_dump
 
 # Each name loads on first use, so that `adump --help` and a program that never captures stay quick.
 _MODULES = {
@@ -44,49 +57,18 @@ _MODULES = {
     "readers": ("open",),
 }
 _SUBPACKAGES = ("kernels", "runtime", "testing")
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
 
-__all__ = [
-    "AddressType",
-    "AdumpError",
-    "AdumpWarning",
-    "Comparison",
-    "DeviceInfo",
-    "DiffResult",
-    "Dump",
-    "ExceptionInfo",
-    "Layout",
-    "Operator",
-    "OperatorInfo",
-    "OperatorInfoBuilder",
-    "Recorder",
-    "Tensor",
-    "TensorInfo",
-    "TensorType",
-    "Verdict",
-    "capture",
-    "compare",
-    "current_recorder",
-    "diff",
-    "kernels",
-    "open",
-    "record",
-    "reference",
-    "runtime",
-    "step",
-    "testing",
-]
+__all__ = sorted([*_MODULE_OF, *_SUBPACKAGES])
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"adump.{name}")
-    for module, names in _MODULES.items():
-        if name in names:
-            loaded = importlib.import_module(f"adump.{module}")
-            return globals().setdefault(
-                name, getattr(loaded, "open_dump" if name == "open" else name)
-            )
-    raise AttributeError(f"module 'adump' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'adump' has no attribute {name!r}")
+    module = importlib.import_module(f"adump.{_MODULE_OF[name]}")
+    return globals().setdefault(name, getattr(module, "open_dump" if name == "open" else name))
 
 
 def __dir__() -> list[str]:

@@ -65,5 +65,5 @@ def adump_capture(
 def _free_path(folder: Path, test: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^\w-]+", "_", test, flags=re.ASCII).strip("_")[-150:]
-    paths = (folder / f"{stem}{f'.{n}' * (n > 1)}.h5" for n in itertools.count(1))
+    paths = (folder / (f"{stem}.{n}.h5" if n > 1 else f"{stem}.h5") for n in itertools.count(1))
     return next(path for path in paths if not path.exists())

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adump.cli import options
+from adump.report import text
 
 if TYPE_CHECKING:
     from adump.model.dump import Dump
@@ -39,13 +40,9 @@ def recover(dump: Path, output: Path, overwrite: bool) -> None:
 
 
 def _copy(dump: "Dump", output: Path, indices: list[int] | None, **settings: Any) -> None:
-    from adump.report import text
     from adump.storage.copy import write_copy
 
     count, lost = write_copy(dump, output, indices, **settings)
     size = f"{output.stat().st_size / 1e6:,.2f} MB"
     lines = text.paragraph(f"wrote {output}: {text.plural(count, 'operator')}, {size}")
-    lines += [line for item in lost[:10] for line in text.field("lost", item)]
-    if len(lost) > 10:
-        lines += text.field("lost", f"and {len(lost) - 10:,} more; `adump verify` names all")
-    options.echo(lines)
+    options.echo([*lines, *text.first_fields("lost", lost, "`adump verify` names all")])

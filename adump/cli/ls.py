@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("dump", type=options.PATH)
-@click.option("--type", "types", multiple=True, help="Only this type; * and ? match anything.")
-@click.option("--name", "names", multiple=True, help="Only this name; * and ? match anything.")
+@options.type_option
+@options.name_option
 @click.option(
     "--status",
     "statuses",
@@ -53,8 +53,8 @@ def ls(
             rows = [listing.op_row(op) for op in ops]
             lines = listing.listing_lines(opened, rows)
         if as_json:
-            about = {"format": opened.format, "incomplete": opened.incomplete}
-            about |= {"problems": opened.problems, "metadata": opened.metadata}  # type: ignore[dict-item]
+            names = ("format", "incomplete", "problems", "metadata")
+            about = {name: getattr(opened, name) for name in names}
             ranks = listing.rank_rows(opened)
             click.echo(formats.to_json({"ops": rows, **extra, **about, "ranks": ranks}))
         elif as_csv:

@@ -23,6 +23,8 @@ _COLOURS = {"PASS": "green", "FAULT": "red", "FAILED": "red", "DAMAGED": "red"}
 json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON.")
 csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+name_option = click.option("--name", "names", multiple=True, help="Only this name or glob pattern.")
+type_option = click.option("--type", "types", multiple=True, help="Only this type or glob pattern.")
 op_option = click.option(
     "--op", "ops", multiple=True, metavar="OP", help="Only this index, range or name; repeatable."
 )
@@ -76,6 +78,10 @@ def assignments(option: str, words: Iterable[str], form: str) -> dict[str, str]:
     return found
 
 
+def functions(option: str, words: Iterable[str]) -> dict[str, str]:
+    return assignments(option, words, "TYPE=module:function or TYPE=file.py:function")
+
+
 def references(words: Sequence[str]) -> dict[str, str]:
     """The functions that `--reference` names. A bare file or module registers its own."""
     from adump.kernels.user_code.loading import load_module
@@ -84,7 +90,7 @@ def references(words: Sequence[str]) -> dict[str, str]:
     for word in words:
         if word not in typed:
             load_module(word)
-    return assignments("--reference", typed, "TYPE=module:function or TYPE=file.py:function")
+    return functions("--reference", typed)
 
 
 def one_format(as_json: bool, as_csv: bool) -> None:

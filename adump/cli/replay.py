@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adump.cli import options
+from adump.report import text
 
 if TYPE_CHECKING:
     from adump.runtime.replaying import Replayed
 
 _FORM = "TYPE=FILE.py:FUNCTION"
 _MOST_ROWS = 40
+_MOST_DETAILED = 5  # failures, suggested kernels and notes
 
 
 @click.command()
@@ -61,9 +63,7 @@ def replay(
     from adump.report import formats
     from adump.runtime import replaying
 
-    chosen = options.assignments(
-        "--kernel", kernels, "TYPE=module:function or TYPE=file.py:function"
-    )
+    chosen = options.functions("--kernel", kernels)
     with opener(dump) as source, redirect_stdout(sys.stderr):  # a kernel may print
         report = replaying.replay(
             source, output, kernels=chosen, references=options.references(references), **settings
@@ -77,26 +77,25 @@ def replay(
 
 
 def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) -> Iterator[str]:
-    from adump.report import text
     from adump.runtime.replaying import NO_KERNEL, Outcome
 
     counts = Counter(entry.outcome for entry in report)
     kept = counts.pop(Outcome.NOT_REPLAYED, 0)
     ran = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts[outcome])
-    summary = f"{counts.total():,} replayed{f' ({ran})' * bool(ran)}, {kept:,} not replayed"
+    summary = f"{counts.total():,} replayed{f' ({ran})' if ran else ''}, {kept:,} not replayed"
     yield from text.paragraph(f"wrote {output}: {summary}")
     yield ""
     yield from _table(report)
-    for entry in [entry for entry in report if entry.outcome is Outcome.FAILED][:5]:
+    for entry in [entry for entry in report if entry.outcome is Outcome.FAILED][:_MOST_DETAILED]:
         yield from ("", f"FAILED  op {entry.index}  {text.clip(text.safe(entry.name), 70)}")
         yield from text.field("error", text.clip(entry.error, 800))
     if stale := [entry for entry in report if entry.stale and entry.detail == NO_KERNEL]:
         yield from ("", f"STALE  op {_indices([entry.index for entry in stale])}")
         yield from text.field("why", "the change stops here: new inputs arrived, but no kernel ran")
-        for op_type in list(dict.fromkeys(entry.type for entry in stale))[:5]:
+        for op_type in list(dict.fromkeys(entry.type for entry in stale))[:_MOST_DETAILED]:
             yield from text.field("add", f"--kernel {op_type}=file.py:function", wrap=False)
     yield ""
-    for entry in [entry for entry in report if entry.notes][:5]:
+    for entry in [entry for entry in report if entry.notes][:_MOST_DETAILED]:
         yield from text.field("note", f"op {entry.index}: {'; '.join(entry.notes)}")
     if ran:
         yield from text.field("next", text.command("diff", output), wrap=False)
@@ -108,7 +107,6 @@ def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) ->
 
 def _table(report: Sequence["Replayed"]) -> Iterator[str]:
     """A row for each name and fate, since a stream runs the same nodes again and again."""
-    from adump.report import text
     from adump.runtime.replaying import Outcome
 
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)

@@ -21,7 +21,7 @@ class _Size(click.ParamType):  # type: ignore[type-arg]
         return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """What follows a script is the script's; what follows a model is still ours."""
         found, _, _ = self.make_parser(ctx).parse_args(list(args))
@@ -29,7 +29,7 @@ class _Run(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
 @options.output_option("The dump to write; {rank} and {pid} are filled in.")
 @options.overwrite_option
 @click.option("-m", "--module", is_flag=True, help="TARGET is a module, as for `python -m`.")
@@ -47,8 +47,8 @@ class _Run(click.Command):
     help="Keep only the last N operators, and write them at the first NaN or exception.",
 )
 @click.option("--memory", type=_Size(), help="The most that is kept in memory; 256MiB by default.")
-@click.option("--name", "names", multiple=True, help="Only this name; * and ? match anything.")
-@click.option("--type", "types", multiple=True, help="Only this type; * and ? match anything.")
+@options.name_option
+@options.type_option
 @click.option("--step", "steps", help="Only these steps, such as '0|5|10-20'.")
 @click.option("--rank", "ranks", help="Only these ranks; a process's own is in $RANK.")
 @click.option(
@@ -81,8 +81,10 @@ def run(
     """Capture an unmodified script, and keep its exit status; or capture an ONNX model."""
     from adump.builders import scripts
     from adump.builders.capturing import capture
+    from adump.storage.outputs import check_output
 
     settings = {name: value for name, value in settings.items() if value not in (None, ())}
+    read = [Path(target), inputs] if inputs else [Path(target)]
     if target.lower().endswith(".onnx") and not module:
         from adump.builders.onnx.capture import OnnxRun
 
@@ -92,7 +94,7 @@ def run(
         if not all(size.isdecimal() for size in sizes.values()):
             raise AdumpError(f"--dim is {' '.join(dims)}, but each size must be a whole number")
         model = OnnxRun(Path(target), inputs, provider, seed, {k: int(v) for k, v in sizes.items()})
-        _check_output(output, settings, [Path(target), inputs])
+        check_output(output, settings["overwrite"], read)
         with capture(output, **settings) as recorder:
             model.record(recorder)
         return
@@ -101,11 +103,5 @@ def run(
     if torch or torch_modules:
         settings["torch"] = "modules" if torch_modules else True
     program = scripts.Program(target, args, module)
-    _check_output(output, settings, [Path(target)])
+    check_output(output, settings["overwrite"], read)
     sys.exit(program.run(capture(output, **settings)))
-
-
-def _check_output(output: Path, settings: dict[str, Any], inputs: list[Path | None]) -> None:
-    from adump.storage.outputs import check_output
-
-    check_output(output, settings["overwrite"], filter(None, inputs))

@@ -17,29 +17,25 @@ from adump.model.dtypes import DType
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
+from adump.readers.arrays import safetensors
 from adump.storage.outputs import check_output, new_file
 
 Entries = Mapping[str, tuple[Operator, Tensor]]
 
+# Rare 8-bit floats, which many readers of safetensors lack, are widened to float32.
 _SAFETENSORS = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "complex64": "C64",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    name: code for code, name in safetensors.DTYPES.items() if not name.endswith(("fnuz", "fnu"))
 }
+_LONGEST_NAME = 80  # characters of an operator's name that go into a key
 
 
 def entries(ops: Iterable[Operator], choose: Callable[[Operator], Iterable[Tensor]]) -> Entries:
     """The tensors that have data, each under a key that is safe as a file name."""
     found = {}
     for op in ops:
-        name = re.sub(r"[^\w-]+", "_", op.name, flags=re.ASCII)[-80:]
+        name = re.sub(r"[^\w-]+", "_", op.name, flags=re.ASCII)[-_LONGEST_NAME:]
         for tensor in choose(op):
-            after = "_after" * (tensor in op.changed_inputs)
+            after = "_after" if tensor in op.changed_inputs else ""
             if tensor.has_data:
                 found[f"{op.index}_{name}.{tensor.type.word}{tensor.index}{after}"] = op, tensor
     return found
@@ -80,13 +76,12 @@ def _write_npz(path: Path, found: Entries) -> None:
 
 
 def _write_safetensors(path: Path, found: Entries) -> None:
+    stored_as = {key: exported_dtype(tensor, "safetensors") for key, (_, tensor) in found.items()}
     # Widest first, so that every tensor is aligned.
-    tensors = sorted(
-        found.items(), key=lambda item: -exported_dtype(item[1][1], "safetensors").itemsize
-    )
+    tensors = {key: found[key][1] for key in sorted(found, key=lambda k: -stored_as[k].itemsize)}
     header, offset = {}, 0
-    for key, (_, tensor) in tensors:
-        dtype, shape = exported_dtype(tensor, "safetensors"), tensor.shape
+    for key, tensor in tensors.items():
+        dtype, shape = stored_as[key], tensor.shape
         name, size = dtypes.name_of(dtype), tensor.size * dtype.itemsize
         if name == "complex128":
             name, shape = "float64", (*shape, 2)
@@ -98,8 +93,8 @@ def _write_safetensors(path: Path, found: Entries) -> None:
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for _, (_, tensor) in tensors:
-            file.writelines(_bytes(tensor, exported_dtype(tensor, "safetensors")))
+        for key, tensor in tensors.items():
+            file.writelines(_bytes(tensor, stored_as[key]))
 
 
 def _write_h5(path: Path, found: Entries) -> None:
@@ -156,4 +151,4 @@ def export(found: Entries, path: Path, kind: str, overwrite: bool, inputs: list[
 
 def _file_name(key: str, tensor: Tensor, kind: str) -> str:
     described = f".{tensor.dtype.name}.{'x'.join(map(str, tensor.shape)) or 'scalar'}"
-    return f"{key}{described * (kind == 'bin')}.{kind}"
+    return f"{key}{described}.bin" if kind == "bin" else f"{key}.{kind}"

@@ -20,13 +20,16 @@ from adump.model.errors import AdumpError
 from adump.model.flow import flow_of
 from adump.model.operator import Operator
 from adump.report import diff_view, plots, text
-from adump.report.operator_view import metadata_fields
+from adump.report.operator_view import metadata_fields, traceback_lines
 from adump.storage.outputs import new_file
 
 MOST_PICTURED = 12
 MOST_DETAILED = 200
 _PICTURED_RESULTS = 2
 _TEXT_BYTES = 2_000_000  # for each of the table's columns of text
+_NARROWEST_CELL, _WIDEST_CELL = 6, 300
+_LONGEST_FIELD = 2000
+_MOST_INPUTS = 50
 _LARGEST_CHANNEL = 1 << 22
 
 
@@ -71,10 +74,9 @@ def _table(ops: Sequence[OpResult]) -> dict[str, Any]:
     def texts(cells: list[str]) -> dict[str, Any]:
         distinct = {cell: at for at, cell in enumerate(dict.fromkeys(cells))}
         safe = [text.safe(cell) for cell in distinct]
-        weight = len(json.dumps(safe)) / (
-            sum(map(len, safe)) + 4 * len(safe) or 1
-        )  # bytes a letter
-        width = int(min(max(_TEXT_BYTES / (weight * len(safe) or 1), 6), 300))
+        bytes_per_character = len(json.dumps(safe)) / (sum(map(len, safe)) + 4 * len(safe) or 1)
+        affordable = _TEXT_BYTES / (bytes_per_character * len(safe) or 1)
+        width = int(min(max(affordable, _NARROWEST_CELL), _WIDEST_CELL))
         return {
             "words": [text.clip(cell, width) for cell in safe],
             "rows": [distinct[c] for c in cells],
@@ -102,22 +104,25 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
         "title": diff_view.title(found),
         "evidence": list(diff_view.op_fields(found)),
         "next": diff_view.next_command(result, found),
-        "traceback": found.exception.traceback.splitlines()[-60:] if found.exception else [],
+        "traceback": traceback_lines(found.exception) if found.exception else [],
     }
     details: dict[str, Any] = {"metadata": [], "inputs": [], "tensors": []}
     assert result.job is not None
     try:
-        with result.job.reopened(found, with_pairs=pictured) as (dump, op, cases):
-            details["metadata"] = [(k, text.clip(v, 2000)) for k, v in metadata_fields(op)]
+        with result.job.reopened(found, with_pairs=pictured) as (dump, op, pairs):
+            details["metadata"] = [
+                (k, text.clip(v, _LONGEST_FIELD)) for k, v in metadata_fields(op)
+            ]
             offset = (found.index or 0) - op.index
-            for tensor, use in zip(op.inputs[:50], flow_of(dump, op).producers, strict=False):
+            producers = flow_of(dump, op).producers[:_MOST_INPUTS]
+            for tensor, use in zip(op.inputs, producers, strict=False):
                 producer = "source data" if tensor.digest else "not known"
                 if use:
                     name = dump.ops[use.op].name
                     producer = f"op {use.op + offset}  {name}  ({use.type.word} {use.slot})"
                 details["inputs"].append((tensor.label, tensor.name, tensor.signature, producer))
             wrong = [
-                c for c, r in zip(cases, found.results, strict=False) if r.comparison.mismatched
+                c for c, r in zip(pairs, found.results, strict=False) if r.comparison.mismatched
             ]
             for pair in wrong[:_PICTURED_RESULTS]:
                 details["tensors"] += _pictures(op, pair, found.against is not Against.POISON)
@@ -153,6 +158,6 @@ def _pictures(op: Operator, pair: TensorPair, has_expected: bool) -> Iterator[di
                 *text.apart(e.actual, e.expected),
                 *map(text.number, (e.error, e.ratio)),
             )
-            for e in found.worst * has_expected
+            for e in (found.worst if has_expected else ())
         ],
     }

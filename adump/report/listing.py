@@ -14,6 +14,7 @@ from adump.report.text import command, field, plural
 
 COLUMNS = ("index", "type", "name", "status", "step", "rank", "inputs", "outputs", "exception")
 _MOST_NAMED = 3
+_SEARCHED_TAIL = 1000  # how many of a rank's last operators are searched for an unfinished one
 
 
 def _signatures(tensors: Sequence[Tensor]) -> str:
@@ -21,9 +22,8 @@ def _signatures(tensors: Sequence[Tensor]) -> str:
 
 
 def op_row(op: Operator) -> dict[str, Any]:
-    trouble = str(op.exception or op.damage)
-    cells = op.index, op.type, op.name, str(op.status), op.step, op.rank
-    cells += _signatures(op.inputs), _signatures(op.outputs), trouble  # type: ignore[assignment]
+    about = op.index, op.type, op.name, str(op.status), op.step, op.rank
+    cells = *about, _signatures(op.inputs), _signatures(op.outputs), str(op.exception or op.damage)
     return dict(zip(COLUMNS, cells, strict=True))
 
 
@@ -44,17 +44,14 @@ def _named(row: dict[str, Any]) -> str:
 def _state(dump: Dump) -> Iterator[str]:
     if dump.incomplete:
         yield from field("incomplete", dump.incomplete)
-    for problem in dump.problems[:10]:
-        yield from field("damaged", problem)
-    if len(dump.problems) > 10:
-        yield from field("damaged", f"and {len(dump.problems) - 10:,} more; see `adump verify`")
+    yield from text.first_fields("damaged", dump.problems, "see `adump verify`")
 
 
 def rank_rows(dump: Dump) -> list[dict[str, Any]]:
     """Where each rank of a run stopped: in its innermost unfinished operator, or after its last."""
     rows, offset = [], 0
     for part in dump.parts() if dump.parts() != [dump] else ():
-        tail = part.ops[-1000:] if part.incomplete else part.ops[-1:]
+        tail = part.ops[-_SEARCHED_TAIL:] if part.incomplete else part.ops[-1:]
         last = next((op for op in reversed(tail) if op.status is Status.UNFINISHED), None)
         last = last or next(reversed(tail), None)
         rows.append(
@@ -74,7 +71,7 @@ def _rank_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
         if not (last := rank["last"]):
             return "before any operator"
         where = "inside" if last["status"] == Status.UNFINISHED else "after"
-        failed = " (failed)" * (last["status"] == Status.FAILED)
+        failed = " (failed)" if last["status"] == Status.FAILED else ""
         return f"{where} op {last['index']}  {last['name']}{failed}, step {last['step']}"
 
     rows = [
@@ -86,7 +83,7 @@ def _rank_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
 
 def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     statuses = Counter(row["status"] for row in rows)
-    shown = f"{len(rows):,} of " * (len(rows) != len(dump.ops))
+    shown = f"{len(rows):,} of " if len(rows) != len(dump.ops) else ""
     bad = "".join(f", {count:,} {status}" for status, count in statuses.items() if status != "ok")
     yield from text.paragraph(
         f"{dump.path}: {shown}{plural(len(dump.ops), 'operator')}{bad}  ({dump.format})"
@@ -95,7 +92,7 @@ def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     troubled = [row for row in rows if row["status"] != Status.OK]
     for row in troubled[:_MOST_NAMED]:
         why = row["exception"].strip().partition("\n")[0][:300]
-        yield from field(row["status"], _named(row) + f": {why}" * bool(why))
+        yield from field(row["status"], f"{_named(row)}: {why}" if why else _named(row))
     if troubled:
         yield from field("next", command("show", dump.path, troubled[0]["index"]), wrap=False)
     yield ""

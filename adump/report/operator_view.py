@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -22,47 +23,14 @@ from adump.report.text import field, number, safe
 _BINS = 16
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_VALUES = 100_000
-_OP_FIELDS = [
-    "index",
-    "type",
-    "name",
-    "status",
-    "step",
-    "rank",
-    "parent",
-    "task",
-    "aging",
-    "module",
-    "precision",
-    "call_site",
-    "start_ns",
-    "end_ns",
-    "thread",
-    "attrs",
-    "additional_info",
-    "device_infos",
-    "context",
-    "notes",
-    "damage",
-]
-_TENSOR_FIELDS = [
-    "index",
-    "name",
-    "shape",
-    "digest",
-    "has_data",
-    "device",
-    "address_type",
-    "args_offset",
-    "axes",
-    "memory_strides",
-    "big_endian",
-    "layout",
-    "batch",
-    "attrs",
-    "poisoned",
-    "note",
-]
+_MOST_CONSUMERS, _MOST_CONSUMERS_PRINTED = 1000, 8
+_MOST_MESSAGE_LINES, _MOST_TRACEBACK_LINES = 200, 60
+_MOST_WORDS, _MOST_CHANGES = 20, 10  # of a device buffer, in 8-byte words
+_LONGEST_VALUE = 400
+# The JSON has every field of an operator or a tensor but these, which it presents in other forms.
+_HIDDEN = {"arguments", "dtype_name", "source", "stored", "strides", "recorded_statistics"}
+_OP_FIELDS = [f.name for f in fields(Operator) if f.name not in _HIDDEN] + ["attrs"]
+_TENSOR_FIELDS = [f.name for f in fields(Tensor) if f.name not in {*_HIDDEN, "type"}] + ["has_data"]
 
 Key = tuple[Any, ...]
 
@@ -121,9 +89,9 @@ def sliced(tensor: Tensor, key: Key, most: int) -> Array:
 
 
 def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
-    data = {"label": tensor.label, "dtype": tensor.dtype_name}
-    data |= {name: getattr(tensor, name) for name in _TENSOR_FIELDS}
-    found: dict[str, Any] = {**data, "stored_shape": (tensor.stored or tensor).shape}
+    found: dict[str, Any] = {"label": tensor.label, "dtype": tensor.dtype_name}
+    found |= {name: getattr(tensor, name) for name in _TENSOR_FIELDS}
+    found["stored_shape"] = (tensor.stored or tensor).shape
     found |= {"statistics": None, "histogram": None, "slice": None, "values": None, "damage": ""}
     try:
         found["statistics"] = statistics = tensor.statistics()
@@ -163,14 +131,15 @@ def operator_data(
         return {"index": found.op, "name": dump.ops[found.op].name, "tensor": label}
 
     data = {name: getattr(op, name) for name in _OP_FIELDS}
-    data["exception"] = op.exception and _exception_data(op.exception)
+    if raised := op.exception:
+        data["exception"] = asdict(raised) | {"kind": raised.kind, "meaning": raised.meaning}
     data["inputs"] = [
         {**tensor_data(tensor), "producer": producer and use(producer)}
         for tensor, producer in zip(op.inputs, flow.producers, strict=True)
         if only in (None, tensor)
     ]
     data["outputs"] = [
-        {**tensor_data(tensor), "consumers": [*map(use, consumers[:1000])]}
+        {**tensor_data(tensor), "consumers": [*map(use, consumers[:_MOST_CONSUMERS])]}
         for tensor, consumers in zip(op.outputs, flow.consumers, strict=True)
         if only in (None, tensor)
     ]
@@ -181,18 +150,13 @@ def operator_data(
     return {**data, "dump": {**about, "metadata": dump.metadata}}
 
 
-def _exception_data(exception: ExceptionInfo) -> dict[str, Any]:
-    names = (*exception.__slots__, "kind", "meaning")
-    return {name: getattr(exception, name) for name in names}
-
-
 def _pairs(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={text.clip(_repr(value), 400)}" for name, value in values.items())
+    return ", ".join(f"{name}={_repr(value)}" for name, value in values.items())
 
 
 def _repr(value: Any) -> str:
     try:
-        return repr(value)
+        return text.clip(repr(value), _LONGEST_VALUE)
     except ValueError:  # Python refuses to print a huge integer
         return "(too long to show)"
 
@@ -202,7 +166,8 @@ def _time(op: Operator) -> str:
         return ""
     start = datetime.datetime.fromtimestamp(op.start_ns / 1e9, datetime.UTC)
     took = "" if op.end_ns is None else f", took {(op.end_ns - op.start_ns) / 1e6:,.3f} ms"
-    return f"{start:%Y-%m-%d %H:%M:%S.%f} UTC{took}" + f", thread {op.thread}" * bool(op.thread)
+    thread = f", thread {op.thread}" if op.thread else ""
+    return f"{start:%Y-%m-%d %H:%M:%S.%f} UTC{took}{thread}"
 
 
 def metadata_fields(op: Operator) -> Iterator[tuple[str, str]]:
@@ -225,15 +190,19 @@ def metadata_fields(op: Operator) -> Iterator[tuple[str, str]]:
     yield from (("note", note) for note in op.notes)
 
 
+def traceback_lines(exception: ExceptionInfo) -> list[str]:
+    return exception.traceback.splitlines()[-_MOST_TRACEBACK_LINES:]
+
+
 def _exception_lines(exception: ExceptionInfo) -> Iterator[str]:
     first, *rest = str(exception).splitlines() or [""]
     yield from field("exception", first)
-    for line in rest[:200]:
+    for line in rest[:_MOST_MESSAGE_LINES]:
         yield from field("", line)
     if exception.task_id != NO_ID and (exception.return_code or not exception.type):
-        thread = f", thread {exception.thread_id}" * (exception.thread_id != NO_ID)
+        thread = f", thread {exception.thread_id}" if exception.thread_id != NO_ID else ""
         yield from field("reported", f"{exception.kind} on {exception.task}{thread}")
-    for line in exception.traceback.splitlines()[-60:]:
+    for line in traceback_lines(exception):
         yield f"    {safe(line)}"
 
 
@@ -248,12 +217,13 @@ def _device_lines(infos: tuple[DeviceInfo, ...]) -> Iterator[str]:
     for info in infos:
         yield from field("device", f"{info.name}: address {info.address:#x}, {info.length:,} bytes")
         if shown := words(info):
-            yield from field("", " ".join(shown[:20]) + " ..." * (len(shown) > 20))
+            more = " ..." if len(shown) > _MOST_WORDS else ""
+            yield from field("", " ".join(shown[:_MOST_WORDS]) + more)
         earlier = by_name.get(info.name.replace("after", "before")) or by_name.get(info.name[:-6])
         if shown and earlier and earlier is not info and earlier.data:
             pairs = enumerate(zip(words(earlier), shown, strict=False))
             changes = [f"slot {at}: {old} became {new}" for at, (old, new) in pairs if old != new]
-            for change in changes[:10] or ["nothing"]:
+            for change in changes[:_MOST_CHANGES] or ["nothing"]:
                 yield from field("changed", change)
 
 
@@ -274,16 +244,20 @@ def _value_lines(values: Any) -> Iterator[str]:
         yield from field("", "  ".join(f"{number(value):>9}" for value in row))
 
 
+def _use_text(use: Mapping[str, Any]) -> str:
+    return f"op {use['index']} {use['name']} ({use['tensor']})"
+
+
 def _tensor_lines(data: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
-    name = f"  {data['name']}" * bool(data["name"])
+    name = f"  {data['name']}" if data["name"] else ""
     yield ""
     yield from text.paragraph(
         f"{data['label']}{suffix}{name}  {data['dtype']} {list(data['shape'])}"
     )
     layout, batch, producer = data["layout"], data["batch"], data.get("producer")
-    consumers = [
-        f"op {use['index']} {use['name']} ({use['tensor']})" for use in data.get("consumers", ())
-    ]
+    consumers = [_use_text(use) for use in data.get("consumers", ())]
+    more = len(consumers) - _MOST_CONSUMERS_PRINTED
+    read_by = ", ".join(consumers[:_MOST_CONSUMERS_PRINTED])
     stored = [
         layout and f"{layout.format} {list(data['stored_shape'])}",
         data["device"] and f"on {data['device']}",
@@ -296,15 +270,11 @@ def _tensor_lines(data: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
     entries = {
         "damaged": data["damage"],
         "axes": ", ".join(data["axes"]),
-        "from": f"op {producer['index']} {producer['name']} ({producer['tensor']})"
-        if producer
-        else source,
-        "read by": ", ".join(consumers[:8])
-        + f" and {len(consumers) - 8} more" * (len(consumers) > 8),
+        "from": _use_text(producer) if producer else source,
+        "read by": f"{read_by} and {more} more" if more > 0 else read_by,
         "memory": ", ".join(filter(None, stored)),
         "digest": data["digest"],
-        "messages": batch
-        and f"{text.clip(str(list(batch.messages)), 400)} along axis {batch.axis}",
+        "messages": batch and f"{_repr(list(batch.messages))} along axis {batch.axis}",
         "attributes": _pairs(data["attrs"]),
         "note": data["note"] or (not data["has_data"] and "its data is not in the dump"),
         "modulus" if "complex" in data["dtype"] else "statistics": (

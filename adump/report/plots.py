@@ -27,6 +27,8 @@ COLOURS = {
     Verdict.FAULT: "#c81e1e",
     Verdict.FAILED: "#1f2328",
 }
+_CROWDED = 300  # from this many operators on, all but faults and failures get small markers
+_HEAT_RANGE = 1e-2, 1e6
 _MARKERS = dict(zip(COLOURS, "|o^DXs", strict=True))
 # Blues within the tolerance and a jump to warm colours past it, from 1e-2 to 1e6 times.
 _HEAT = LinearSegmentedColormap.from_list(
@@ -57,7 +59,7 @@ def label(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:
 def axis_names(axes: Sequence[str], rank: int, row_axes: Sequence[int]) -> tuple[str, str]:
     names = list(axes) if len(axes) == rank else [f"axis {axis}" for axis in range(rank)]
     rows = " by ".join(names[axis] for axis in row_axes) if len(row_axes) < 3 else "leading axes"
-    return names[-1] if names else "", rows + ", flattened" * (len(row_axes) > 1)
+    return names[-1] if names else "", f"{rows}, flattened" if len(row_axes) > 1 else rows
 
 
 def draw_cells(axes: Axes, grid: Grid, cells: Array, **style: Any) -> Any:
@@ -84,11 +86,11 @@ def overview(ops: Sequence[OpResult]) -> Figure:
             return high + rim
         return min(max(math.log10(ratio), low), high) if ratio else low - rim
 
-    ranked = len({op.rank for op in ops}) > 1
+    within = " within its rank" if len({op.rank for op in ops}) > 1 else ""
     for verdict, colour in COLOURS.items():
         chosen = [(op, r) for op, r in zip(ops, ratios, strict=True) if op.verdict is verdict]
         if chosen:
-            size = 7 if verdict in (Verdict.FAULT, Verdict.FAILED) or len(ops) < 300 else 2.5
+            size = 7 if verdict in (Verdict.FAULT, Verdict.FAILED) or len(ops) < _CROWDED else 2.5
             xs, ys = [op.position for op, _ in chosen], [height(*item) for item in chosen]
             name = f"{verdict} ({len(chosen):,})"
             axes.plot(xs, ys, _MARKERS[verdict], color=colour, markersize=size, label=name)
@@ -100,7 +102,7 @@ def overview(ops: Sequence[OpResult]) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#eaeef2")
-    label(axes, x="operator order" + " within its rank" * ranked, y="error / tolerance")
+    label(axes, x=f"operator order{within}", y="error / tolerance")
     if ops:
         figure.legend(loc="outside right upper", frameon=False)
     return figure
@@ -109,8 +111,8 @@ def overview(ops: Sequence[OpResult]) -> Figure:
 def heat_map(found: ErrorMap, grid: Grid, names: tuple[str, str], title: str) -> Figure:
     figure = new_figure(3.2 if grid.rows > 1 else 1.9)
     axes = figure.subplots()
-    cells = grid.cells.clip(1e-2, 1e6)
-    image = draw_cells(axes, grid, cells, cmap=_HEAT, norm=LogNorm(1e-2, 1e6))
+    cells = grid.cells.clip(*_HEAT_RANGE)
+    image = draw_cells(axes, grid, cells, cmap=_HEAT, norm=LogNorm(*_HEAT_RANGE))
     if found.worst:
         spot = grid.place(found.worst[0].index)
         axes.plot(
@@ -153,7 +155,7 @@ def channel(check: ElementCheck, batch: int) -> Figure:
         for axes, (name, values) in zip(row, sides.items(), strict=True):
             image = axes.imshow(function(values), aspect="auto", interpolation="nearest", **style)  # type: ignore[operator]
             axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-            x, y = "subcarrier" * (what == "phase"), "symbol" * (name == "actual")
+            x, y = "subcarrier" if what == "phase" else "", "symbol" if name == "actual" else ""
             label(axes, f"{name} {what}, batch {batch}", x, y)
         figure.colorbar(image, ax=row, pad=0.015)
     return figure

@@ -63,12 +63,12 @@ def draw(tensor: Tensor, title: str) -> Figure:
         if complex_:
             sums.add(box, np.where(finite, dtypes.widen(block), 0))
     figure = plots.new_figure(6.4 if complex_ else 4.2)
-    panels = figure.subplots(1 + complex_, 1, squeeze=False)[:, 0]
+    panels = figure.subplots(2 if complex_ else 1, 1, squeeze=False)[:, 0]
     x, y = plots.axis_names(tensor.axes, rank, row_axes)
     low, high = (np.clip(grid.cells, -1e300, 1e300) for grid in (lows, highs))
     what = "magnitude" if complex_ else "value"
     _panel(panels[0], highs, low, high, nonfinite.cells > 0, what)
-    marked = "  (green: NaN or infinite)" * bool(nonfinite.cells.any())
+    marked = "  (green: NaN or infinite)" if nonfinite.cells.any() else ""
     plots.label(panels[0], title + marked, x, y if highs.rows > 1 else what)
     if complex_:
         phase = np.angle(sums.cells)
@@ -92,6 +92,7 @@ def _panel(
     top = np.pi if what == "phase" else float(np.nan_to_num(np.abs(cells)).max()) or 1.0
     signed = what == "phase" or bool((cells < 0).any())
     colours = "twilight" if what == "phase" else "RdBu_r" if signed else "magma"
-    image = plots.draw_cells(axes, grid, cells, cmap=colours, vmin=-top * signed, vmax=top)
+    bottom = -top if signed else 0
+    image = plots.draw_cells(axes, grid, cells, cmap=colours, vmin=bottom, vmax=top)
     plots.draw_cells(axes, grid, np.where(bad, 1, np.nan), cmap=ListedColormap([_NONFINITE]))
     axes.figure.colorbar(image, label=what, pad=0.015)

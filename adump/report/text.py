@@ -7,6 +7,7 @@ from typing import Any
 
 WIDTH = 100
 _LABEL = 11
+_MOST_FIELDS = 10
 
 
 def safe(text: object) -> str:
@@ -42,7 +43,7 @@ def apart(actual: Any, expected: Any) -> tuple[str, str]:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def command(*words: object) -> str:
@@ -60,6 +61,14 @@ def field(label: str, text: object, wrap: bool = True) -> Iterator[str]:
     yield from textwrap.wrap(
         safe(text), WIDTH, initial_indent=head, subsequent_indent=indent, break_on_hyphens=False
     ) or [head.rstrip()]
+
+
+def first_fields(label: str, texts: Sequence[str], hint: str) -> Iterator[str]:
+    """An entry for each of the first few texts, and one that counts the rest."""
+    for text in texts[:_MOST_FIELDS]:
+        yield from field(label, text)
+    if len(texts) > _MOST_FIELDS:
+        yield from field(label, f"and {len(texts) - _MOST_FIELDS:,} more; {hint}")
 
 
 def paragraph(text: object) -> list[str]:
