@@ -51,7 +51,7 @@ def adump_capture(
     if failed:
         recorder.flush()
     with warnings.catch_warnings():
-        if not failed:  # the dump is not wanted, so neither is word of what it lacks
+        if not failed:  # the dump will be deleted, so warnings about it are noise
             warnings.simplefilter("ignore", adump.AdumpWarning)
         recorder.close()
     if failed and scratch.exists():

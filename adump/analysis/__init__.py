@@ -1,1 +1,1 @@
-"""Comparing tensors, pairing operators, assigning blame and diagnosing. Nothing here prints."""
+"""Pairing operators, comparing tensors, deciding verdicts and diagnosing. Nothing here prints."""

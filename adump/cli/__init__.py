@@ -1,4 +1,4 @@
-"""The `adump` command. Each subcommand parses, calls and prints, and imports what it calls late."""
+"""The `adump` command. Subcommands import what they need when run, so that start-up is quick."""
 
 import atexit
 import gc
@@ -53,8 +53,8 @@ class _Group(click.Group):
 def main() -> None:
     """Record kernel runs, and find which operator went wrong, where and why.
 
-    Exit status: 0 all well; 1 a difference, a failed operator or damage; 2 the job could not be
-    done. Start with `adump demo`.
+    Exit status: 0 success; 1 a difference, a failed operator or damage was found; 2 the command
+    could not run. Start with `adump demo`.
     """
     atexit.register(gc.freeze)  # collecting torch's objects one last time takes 0.3 s
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def convert(
     source: Path, output: Path, ops: tuple[str, ...], opener: options.Opener, **settings: Any
 ) -> None:
-    """Copy any source, or some of its operators, into one adump file."""
+    """Copy a dump of any format, or some of its operators, into one adump file."""
     with opener(source) as dump:
         _copy(dump, output, options.chosen_indices(dump, ops), **settings)
 
@@ -32,7 +32,7 @@ def convert(
 @options.output_option("The closed dump to write.")
 @options.overwrite_option
 def recover(dump: Path, output: Path, overwrite: bool) -> None:
-    """Make a closed file from an interrupted or damaged dump, which stays as it is."""
+    """Copy what is readable of an interrupted or damaged dump into a new, valid file."""
     from adump.readers import open_dump
 
     with open_dump(dump, salvage=True) as opened:

@@ -19,18 +19,18 @@ from adump.cli import options
     "references",
     multiple=True,
     metavar="TYPE=FILE.py:FUNCTION",
-    help="A reference, also as TYPE=module:function; or a file or module that registers some.",
+    help="A type's reference (TYPE=module:function works too), or a module that registers some.",
 )
-@click.option("--rtol", type=float, help="A relative tolerance, in place of the derived one.")
-@click.option("--atol", type=float, help="An absolute tolerance, in place of the derived one.")
-@click.option("--rules", type=options.PATH, help="A TOML file of pairs, tolerances and ignores.")
-@click.option("--strict", is_flag=True, help="Fail if any operator is not checked on its data.")
+@click.option("--rtol", type=float, help="A relative tolerance, replacing the automatic one.")
+@click.option("--atol", type=float, help="An absolute tolerance, replacing the automatic one.")
+@click.option("--rules", type=options.PATH, help="A TOML file: pairs, tolerances, ignored names.")
+@click.option("--strict", is_flag=True, help="Fail if any operator's data went unchecked.")
 @click.option("--across-ranks", is_flag=True, help="Find the rank that differs from the others.")
-@click.option("--metrics", is_flag=True, help="Add the costly metrics to --json and --csv.")
+@click.option("--metrics", is_flag=True, help="Add the slower metrics to --json and --csv.")
 @click.option("--all", "everything", is_flag=True, help="List every operator.")
-@click.option("--html", type=options.PATH, help="Also write a self-contained report.")
+@click.option("--html", type=options.PATH, help="Also write a self-contained HTML report.")
 @options.overwrite_option
-@click.option("--jobs", type=click.IntRange(1, 1024), help="Worker processes; by default, by size.")
+@click.option("--jobs", type=click.IntRange(1, 1024), help="Worker processes (default: automatic).")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @options.json_option
 @options.csv_option
@@ -49,7 +49,7 @@ def diff(
     opener: options.Opener,
     **settings: Any,
 ) -> None:
-    """Judge ACTUAL against references, or against EXPECTED."""
+    """Check each operator of ACTUAL against its reference, or against the dump EXPECTED."""
     from adump.analysis import diffing
     from adump.analysis.schedule import executors
     from adump.report import diff_view, formats

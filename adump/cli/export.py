@@ -17,7 +17,7 @@ from adump.model.errors import AdumpError
     "--format",
     "chosen",
     type=click.Choice(["npy", "bin", "npz", "safetensors", "h5"], case_sensitive=False),
-    help="By default the output's suffix says; a folder gets npy.",
+    help="The format to write (default: from the output's suffix, or npy for a folder).",
 )
 @options.overwrite_option
 @options.source_options

@@ -38,8 +38,8 @@ def source_options(command: Command) -> Command:
     """Add the options that describe a source. The command gets them as `opener(path)`."""
 
     @click.option("--dtype", help="The dtype of a raw .bin file, or of untyped dumped tensors.")
-    @click.option("--shape", help="Their shape, such as 64,12,3276.")
-    @click.option("--axes", help="The logical axes behind a device layout, such as NHWC.")
+    @click.option("--shape", help="The shape of such data, such as 64,12,3276.")
+    @click.option("--axes", help="The logical axis order of a device layout, such as NHWC.")
     @functools.wraps(command)
     def with_opener(dtype: str | None, shape: str | None, axes: str | None, **rest: Any) -> None:
         from adump.readers import open_dump
@@ -99,7 +99,7 @@ def one_format(as_json: bool, as_csv: bool) -> None:
 
 
 def echo(lines: Iterable[str]) -> None:
-    """Print lines that are already safe, with a leading verdict in colour on a terminal."""
+    """Print lines that have been escaped, colouring a leading verdict on a terminal."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     lines = iter(lines)
     while batch := list(itertools.islice(lines, 1000)):

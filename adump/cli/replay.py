@@ -35,13 +35,13 @@ _MOST_DETAILED = 5  # failures, suggested kernels and notes
     "--use-reference",
     multiple=True,
     metavar="OP",
-    help="Run OP's reference in its place; repeatable.",
+    help="Run OP's reference instead of its kernel; repeatable.",
 )
 @click.option(
     "--reference", "references", multiple=True, metavar=_FORM, help="A reference, as for diff."
 )
 @click.option(
-    "--timeout", type=int, metavar="MS", help="Per kernel, or -1; by default as recorded."
+    "--timeout", type=int, metavar="MS", help="Limit per kernel; -1 for none (default: recorded)."
 )
 @options.overwrite_option
 @options.json_option
@@ -106,7 +106,7 @@ def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) ->
 
 
 def _table(report: Sequence["Replayed"]) -> Iterator[str]:
-    """A row for each name and fate, since a stream runs the same nodes again and again."""
+    """A row for each name and outcome, since a stream runs the same nodes many times."""
     from adump.runtime.replaying import Outcome
 
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)

@@ -23,7 +23,7 @@ class _Size(click.ParamType):  # type: ignore[type-arg]
 
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """What follows a script is the script's; what follows a model is still ours."""
+        """Options after a script belong to the script, but those after a model are adump's."""
         found, _, _ = self.make_parser(ctx).parse_args(list(args))
         ctx.allow_interspersed_args = str(found.get("target")).lower().endswith(".onnx")
         return super().parse_args(ctx, args)
@@ -46,22 +46,22 @@ class _RunCommand(click.Command):
     type=int,
     help="Keep only the last N operators, and write them at the first NaN or exception.",
 )
-@click.option("--memory", type=_Size(), help="The most that is kept in memory; 256MiB by default.")
+@click.option("--memory", type=_Size(), help="Limit on tensors held in memory (default: 256MiB).")
 @options.name_option
 @options.type_option
 @click.option("--step", "steps", help="Only these steps, such as '0|5|10-20'.")
-@click.option("--rank", "ranks", help="Only these ranks; a process's own is in $RANK.")
+@click.option("--rank", "ranks", help="Only these ranks; each process reads its rank from $RANK.")
 @click.option(
     "--tensors",
     type=click.Choice(["all", "inputs", "outputs"], case_sensitive=False),
-    help="Whose data to keep; the others keep their digests.",
+    help="Which tensors' data to store; the others get only a digest.",
 )
-@click.option("--poison", is_flag=True, help="Fill pure outputs with a pattern before each kernel.")
-@click.option("--sync", is_flag=True, help="fsync each record, against power loss.")
+@click.option("--poison", is_flag=True, help="Pre-fill outputs, to detect unwritten elements.")
+@click.option("--sync", is_flag=True, help="fsync each record, to survive a power loss.")
 @click.option("--max-bytes", type=_Size(), help="Stop capturing at this file size.")
 @click.option("--inputs", type=options.PATH, help="ONNX: the model's inputs, as .npz.")
 @click.option("--provider", help="ONNX: onnxruntime's execution provider.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="ONNX: the seed of made-up inputs.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="ONNX: the seed of random inputs.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="ONNX: a symbolic size.")
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -78,7 +78,7 @@ def run(
     dims: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Capture an unmodified script, and keep its exit status; or capture an ONNX model."""
+    """Record an unmodified Python script, exiting with its status, or an ONNX model."""
     from adump.builders import scripts
     from adump.builders.capturing import capture
     from adump.storage.outputs import check_output

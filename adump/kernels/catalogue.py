@@ -38,6 +38,6 @@ def own_operator(op_type: str) -> OwnOperator:
 
 
 def aliases(op_type: str) -> tuple[str, ...]:
-    """Every name of this type. Those of one kernel are the same operator."""
+    """All the type names that mean the same operator as `op_type`."""
     entry = own_operator(op_type)
     return entry.types.patterns if entry.kernel else (op_type,)

@@ -46,7 +46,7 @@ class References:
             self._by_type = dict.fromkeys(aliases(op_type), found) | self._by_type
 
     def __getstate__(self) -> dict[str, Any]:
-        """A function from a file that was named to us goes to other processes by that name."""
+        """Pickle a function that was loaded from a file as `file.py:function`."""
         by_type = dict(self._by_type)
         for op_type, found in by_type.items():
             if isinstance(found, FunctionReference) and (spec := spec_of(found.function)):
@@ -54,7 +54,7 @@ class References:
         return {"_by_type": by_type}
 
     def find(self, op: Operator) -> Reference | None:
-        """Raises `Unchecked` if there is one, but it cannot be used here."""
+        """The operator's reference, or None. Raises `Unchecked` if it has an unusable one."""
         if op.type in self._by_type:
             return self._by_type[op.type]
         if target := extensions.installed("references").get(op.type):

@@ -1,4 +1,4 @@
-"""The way out: `open_dump(path)` reads any supported source as a `Dump`."""
+"""Reading dumps: `open_dump(path)` opens any supported format as a `Dump`."""
 
 from adump.readers.opening import open_dump
 

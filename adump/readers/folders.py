@@ -1,4 +1,4 @@
-"""Finding a folder's files without leaving it."""
+"""Listing a folder's files without following links that lead out of it."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def walk(root: Path, problems: list[str], skip: Collection[str] = ()) -> list[Path]:
-    """The regular files below `root`, in natural order, less hidden ones and those in `skip`."""
+    """The regular files below `root` in natural order, except hidden ones and those in `skip`."""
     files, pending = [], [root]
     while pending:
         folder = pending.pop()
@@ -47,6 +47,6 @@ def walk(root: Path, problems: list[str], skip: Collection[str] = ()) -> list[Pa
 
 
 def _leads_to_folder_in(link: Path, root: Path) -> bool:
-    """Such a folder, as `latest` often is, is walked under its own name."""
+    """Whether a link, such as `latest`, leads to a folder that is walked under its real name."""
     target = Path(os.path.realpath(link))
     return target.is_relative_to(root.resolve()) and target.is_dir()

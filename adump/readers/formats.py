@@ -1,6 +1,6 @@
 """The table of file formats: how each is recognised, and which module reads it.
 
-A file is told by its content, and by its name only where the content is no guide.
+A file is recognised by its content, and by its name only if its content matches no format.
 """
 
 import re
@@ -107,5 +107,5 @@ def by_content(path: Path) -> str:
 
 
 def by_name(path: Path) -> str:
-    """What a file that is damaged, or has no signature, was meant to be."""
+    """The format that a file's name suggests, for one that is damaged or has no signature."""
     return next((name for name, found in formats().items() if found.has_name(path)), "")

@@ -45,8 +45,8 @@ _FRACTAL_Z = ("FRACTAL_Z", "FRACTAL_Z_3D")
 
 @dataclass(frozen=True, slots=True)
 class _Blocking:
-    """How to see the stored elements. `order` names the logical axis of each of `lengths` but the
-    first, which counts sets of groups, and the last, which is C0; None stands for a unit axis."""
+    """The stored elements' axes. `order` names the logical axis of each of `lengths` but the first,
+    which counts sets of groups, and the last, which is C0; None stands for a unit axis."""
 
     lengths: Shape
     order: tuple[int | None, ...]
@@ -62,7 +62,7 @@ def to_logical(
 ) -> Tensor:
     """The tensor that `stored.layout` describes, or `stored` with a note on why that is unknown.
 
-    `axes` has the user's orders: those under `key` outrank the layout's own, the others follow it.
+    `axes` has the user's axis orders. Those under `key` override the layout's; others are defaults.
     """
     layout, axes = stored.layout, axes or {}
     if layout is None or layout.format == "ND":
@@ -149,8 +149,8 @@ def _convert(stored: Tensor, layout: Layout) -> Tensor:
         assert plan is not None
         seen = seen_with(c_strides(plan.lengths))
         source = _Unblocked(seen, plan, layout.shape, stored.dtype, _PART_BYTES)
-        # The strides only tell those who walk the tensor which boxes are cheap to read. Where a
-        # box cannot span a whole block of channels, it had better span all the channels.
+        # These strides only tell callers which boxes are cheap to read. If a box is too small to
+        # span a whole block of channels, it is cheaper for it to span all the channels.
         order = [axis for axis in plan.order if axis is not None]
         if math.prod(plan.lengths[plan.blocked + 2 :]) > 4 * BLOCK_ELEMENTS:
             order.sort(key=lambda axis: axis == plan.order[plan.blocked])
@@ -178,7 +178,7 @@ def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
         return source.read
 
     @cache
-    def everything() -> Array:  # a program gave the builder a device form that was itself a view
+    def everything() -> Array:  # for a device tensor that was recorded as a strided view
         read = source.stored if isinstance(source, StridedSource) else stored.read
         return np.frombuffer(bytes_of(read(whole(stored.shape))), np.uint8)
 
@@ -217,7 +217,7 @@ class _Unblocked:
         return axis, box[axis], self.shape[axis] // self.plan.groups * self.plan.merged
 
     def _copy_sets(self, result: Array, box: Box, sets: slice) -> None:
-        """Small groups, as depthwise weights have, share their fractals: read those only once."""
+        """Copy whole sets of groups, reading once the fractals that small groups share."""
         axis, side, per_set = self._sets(box)
         held, first = self.stored((sets, *whole(self.plan.lengths[1:]))), sets.start * per_set
         low, high = max(first, side.start), min(sets.stop * per_set, side.stop)

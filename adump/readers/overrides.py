@@ -1,4 +1,4 @@
-"""What the user says about tensors whose files do not: dtype, shape and the order of axes."""
+"""The user's --dtype, --shape and --axes, for tensors whose files do not record them."""
 
 import math
 import re
@@ -30,7 +30,7 @@ _ALIASES = {
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """Each maps a tensor's key, such as `input0` or a raw file's stem, or else `ANY`."""
+    """Each mapping is keyed by a tensor (such as `input0`, or a raw file's stem) or by `ANY`."""
 
     dtypes: Mapping[str, str]
     shapes: Mapping[str, Shape]

@@ -1,4 +1,4 @@
-"""Tensors that lie in other tools' files, and the dump that lists them."""
+"""What the readers of other tools' files share: reading bytes, and checking shapes."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ from adump.model.sources import StridedSource
 from adump.model.tensor import Tensor
 from adump.storage.files import InputFile
 
-# Deflate cannot expand its input further, so a file's size bounds what it may claim to hold.
+# Deflate's highest ratio. With it, a file's size bounds how much data it can claim to hold.
 MAX_INFLATION = 1032
 MOST_DAMAGE = 8  # damaged tensors that one operator's `damage` names
 _GAP_BYTES = 256  # unneeded bytes that are read to avoid another system call
@@ -74,7 +74,7 @@ class _FileSource(StridedSource):
         dtype = dtypes.stored_dtype(self.dtype_name)
         shape, steps = box_shape(box), [stride * dtype.itemsize for stride in self.strides]
         outer, span, wanted = list(memory_order(steps)), dtype.itemsize, dtype.itemsize
-        while outer:  # a run takes in the fastest axes, for as long as it wastes few bytes
+        while outer:  # grow one read over the fastest axes while it wastes few bytes
             reach = span + (shape[outer[-1]] - 1) * steps[outer[-1]]
             if reach > 2 * wanted * shape[outer[-1]] + _GAP_BYTES:
                 break
@@ -122,7 +122,7 @@ def parsing(what: object, kind: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Silence a library's warnings. The filters are the process's, so threads take turns."""
+    """Silence a library's warnings. Warning filters are process-wide, so this takes a lock."""
     with _quiet, warnings.catch_warnings(action="ignore"):
         yield
 

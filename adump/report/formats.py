@@ -1,4 +1,4 @@
-"""Strict JSON, and CSV that a spreadsheet will not run."""
+"""Strict JSON, and CSV whose cells a spreadsheet will not evaluate as formulas."""
 
 import csv
 import dataclasses

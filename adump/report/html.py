@@ -136,7 +136,7 @@ def _pictures(op: Operator, pair: TensorPair, has_expected: bool) -> Iterator[di
         return
     shape, axes = check.actual.shape, check.actual.axes or check.expected.axes
     known_axes = own_operator(op.type).output_axes
-    channel = len(known_axes) == len(shape) == 3  # batches of a grid, which is drawn too
+    channel = len(known_axes) == len(shape) == 3  # an interpolation: [batch, symbol, subcarrier]
     views: list[Shape] = [(0,), (1,)] if channel else [tuple(range(len(shape) - 1))]
     found = error_map(check, views)
     images = {}

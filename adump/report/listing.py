@@ -121,7 +121,7 @@ def _counts(counts: Sequence[Count]) -> str:
 def nonfinite_lines(
     dump: Dump, sightings: Sequence[Sighting], firsts: Sequence[Sighting], unseen: int
 ) -> Iterator[str]:
-    """`firsts` has the first sighting, and the first with a NaN if that is another."""
+    """The text of `ls --nonfinite`. `firsts` is the result of `nonfinite.firsts`."""
     if not sightings:
         yield from text.paragraph(f"{dump.path}: no NaN or infinity found")
     for first in firsts:

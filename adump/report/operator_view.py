@@ -115,7 +115,7 @@ def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
 def operator_data(
     dump: Dump, op: Operator, only: Tensor | None = None, key: Key | None = None
 ) -> dict[str, Any]:
-    """`key` slices the tensor `only`; without that, each tensor that it fits."""
+    """An operator as JSON data. `key` slices the tensor `only`, or else each one that it fits."""
     flow = flow_of(dump, op)
     misfits = []
 

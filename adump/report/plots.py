@@ -50,7 +50,7 @@ def encode(figure: Figure, kind: str = "png") -> bytes:
 
 
 def label(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:
-    """Words from a dump are never read as TeX."""
+    """Set the title and axis labels. Text from a dump is never parsed as TeX."""
     axes.set_title(clip(safe(title), 110), loc="left", fontsize=10, parse_math=False)
     axes.set_xlabel(clip(safe(x), 60), parse_math=False)
     axes.set_ylabel(clip(safe(y), 36), parse_math=False)
@@ -70,7 +70,7 @@ def draw_cells(axes: Axes, grid: Grid, cells: Array, **style: Any) -> Any:
 
 
 def overview(ops: Sequence[OpResult]) -> Figure:
-    """Error against operator order. What has no finite, positive error sits on the rims."""
+    """Plot error against operator order. Zero, infinite and missing errors go at the edges."""
     figure = new_figure(3.1)
     axes = figure.subplots()
     ratios = [op.ratio for op in ops]

@@ -19,7 +19,7 @@ def safe(text: object) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    """Names differ most at their ends, so the middle goes."""
+    """Shorten text to `width` by cutting out its middle, since names differ most at their ends."""
     if len(text) <= width:
         return text
     head = (width - 2) // 3

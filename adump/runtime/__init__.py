@@ -1,4 +1,4 @@
-"""A host executor that runs real kernels by CANN's rules, and dumps itself."""
+"""A graph executor that runs kernels on the host with CANN's semantics, and records them."""
 
 from adump.runtime.batching import CountBatch, TimeBatch
 from adump.runtime.config import ExecConfig

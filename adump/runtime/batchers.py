@@ -26,7 +26,7 @@ class Delivery:
 
 
 class Batcher:
-    """Passes each message on as it is. After an error, `held` ends with the message at fault."""
+    """Passes each message on unbatched. After an error, `held` ends with the bad message."""
 
     def __init__(self) -> None:
         self.held: list[Message] = []

@@ -1,4 +1,4 @@
-"""Which operators a replay's options mean, and what those are to run with."""
+"""Resolving a replay's options: which operators run, and with which kernel or reference."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

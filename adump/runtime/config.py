@@ -57,7 +57,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, Any], Any], Any]] = {
 
 
 class ExecConfig:
-    """Options given by keyword, with `set` or by assignment. A refused one changes nothing."""
+    """Options given by keyword, with `set` or by assignment. An invalid value changes nothing."""
 
     stream_sync_timeout: int
     event_sync_timeout: int
@@ -88,7 +88,7 @@ class ExecConfig:
     __setattr__ = set
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as a dump stores them: of the workspace, only how many bytes it has."""
+        """The options as a dump stores them, with the workspace replaced by its size in bytes."""
         size = None if self.workspace is None else as_bytes("workspace", self.workspace).size
         return {**vars(self), "workspace": size}
 

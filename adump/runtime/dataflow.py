@@ -1,6 +1,6 @@
-"""Which recorded result each recorded input was.
+"""Linking each recorded input to the recorded result that it came from.
 
-A graph's recorded edges say so. Elsewhere an input is the newest earlier result with its digest.
+A graph's recorded edges give the link. Otherwise it is the newest earlier result with that digest.
 """
 
 from collections.abc import Container
@@ -27,7 +27,7 @@ class Link:
 
 
 def context(op: Operator, key: str, kind: type[T], default: T) -> T:
-    """A value of an operator's context, which a dump may have filled with anything."""
+    """A value from an operator's context, or `default` if it is missing or of another type."""
     value = op.context.get(key)
     return value if isinstance(value, kind) else default
 
@@ -44,7 +44,7 @@ def results_of(op: Operator) -> list[tuple[Use, Tensor]]:
 
 
 class DataFlow:
-    """Fed the operators in order, it links each one's inputs to their sources."""
+    """Links inputs to their sources. Add the operators in order."""
 
     def __init__(self, running: Container[int]) -> None:
         self.links: dict[int, dict[int, Link]] = {}  # by operator, then by input slot
@@ -62,7 +62,7 @@ class DataFlow:
         self._producers.enter(op.index, op.parent)
         run = run_of(op)
         if not op.traits.computes and not run and op.index not in self._running:
-            return  # a view: what it shows flows past it
+            return  # a view: its readers are linked to the producer of its base
         edges = {
             edge[0]: Use(self._nodes.get((run, edge[1]), -1), TensorType.OUTPUT, edge[2])
             for edge in context(op, "edges", list, [])
@@ -103,7 +103,7 @@ class DataFlow:
             return Link(edge)
         run, found = run_of(op), list[Use]()
         for writer in self._producers.of(content, op.index):
-            # Within a run, what no edge brings is not another node's output, however equal.
+            # Within a graph run only an edge links two nodes, even if their bytes are equal.
             sibling = self._is_output_of(run, writer)
             passed_on = found and self._producers.is_inside(found[0].op, writer.op)
             if not (sibling or passed_on):

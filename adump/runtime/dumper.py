@@ -27,7 +27,7 @@ _DEFAULT_CONFIG = ExecConfig().to_dict()
 
 @dataclass
 class _Ledger:
-    """What one capture's runs share, so that their ids are unique and the same every time."""
+    """Counters shared by one capture's runs, so that their ids are unique and reproducible."""
 
     runs: Iterator[int] = field(default_factory=itertools.count)
     tasks: dict[tuple[int, int], Iterator[int]] = field(

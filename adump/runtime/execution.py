@@ -82,7 +82,7 @@ class Execution:
                     heappush(ready, successor)
 
     def _launch(self, number: int, node: Node) -> Sequence[int]:
-        """Run a node with all that it asked for, and return the successors to notify."""
+        """Run a node on the general path, and return the successors to notify."""
         sources = node.inputs
         if node.kernel is merge:
             producers, first = self._plan.producers, self._woken_by[number]

@@ -22,7 +22,7 @@ from adump.runtime.workspaces import Workspaces
 
 
 class Executor:
-    """Checks a graph as it is now, and runs it. Inside a capture, every node is recorded.
+    """Validates a snapshot of a graph, and runs it. Inside a capture, every node is recorded.
 
     `allocator(size)` provides the streams' workspaces. It, `events` and `notifies` are also
     passed, untouched, to the kernels that request them.

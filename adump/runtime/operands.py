@@ -18,7 +18,7 @@ _NUMBERS = int | float | complex | np.number | np.bool_
 
 
 class Produced(NamedTuple):
-    """The making of one array or number."""
+    """An array or number that a node produced. `identity` is its `id()`."""
 
     identity: int
     node: str
@@ -42,7 +42,7 @@ class Operands:
         self._declared: list[int] = []  # where the outputs that were passed in are
 
     def add_made(self, name: str, value: Any, offset: int, origins: Sequence[Produced]) -> None:
-        """What another node returned."""
+        """Add an argument that another node returned."""
         remaining = iter(origins)
 
         def refer(leaf: Any) -> Any:
@@ -61,20 +61,20 @@ class Operands:
     def add_given(
         self, name: str, value: Any, offset: int, batch: Batch | None, attrs: Mapping[str, Any]
     ) -> None:
-        """One of the graph's inputs."""
+        """Add an argument that is one of the graph's inputs."""
         if _is_data(value):
             self.arguments[name] = self._add(name, value, offset, batch, attrs)
         else:
             self.add_constant(name, value, offset)
 
     def add_constant(self, name: str, value: Any, offset: int = 0) -> None:
-        """A value of which only the arrays are tensors."""
+        """Add an argument whose arrays are recorded as tensors, and whose numbers are not."""
         self.arguments[name] = _mapped(
             lambda leaf: self._add(name, leaf, offset) if adapters.is_tensor(leaf) else leaf, value
         )
 
     def add_output(self, node: str, value: Any, offset: int) -> list[Produced]:
-        """One of the values that the kernel returned."""
+        """Add one of the values that the kernel returned."""
         origins = []
 
         def add(leaf: Any) -> None:
@@ -135,8 +135,8 @@ def _inherited_batch(
 ) -> Batch | None:
     """The batch of the input whose batch axis the output still has.
 
-    A diff leaves padding out, so a wrong guess could hide a fault. Unless the node vouches for its
-    rows (`batched`), padding is not claimed where some other axis has the batch's length.
+    A diff ignores padding rows, so a wrong guess could hide a fault. Unless the node is declared
+    `batched`, no rows are marked as padding if another axis has the batch's length too.
     """
     fitting = [
         (batch, shape[batch.axis])

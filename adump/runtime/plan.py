@@ -66,7 +66,7 @@ class Plan:
                     self.switches.setdefault(name, []).append(node.name)
 
     def _link(self, places: list[int]) -> bool:
-        """Fill the watchers. True if each node was added after its sources, so that none loop."""
+        """Fill the watchers. Return True if every edge points forward, which rules out a cycle."""
         producers, watchers, switches, forward = self.producers, self.watchers, self.switches, True
         for number, node in enumerate(self.nodes):
             count, from_outside = 0, False

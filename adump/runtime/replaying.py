@@ -111,7 +111,7 @@ class _Replayer:
         self.report: dict[int, Replayed] = {}
         self._dump = dump
         self._timeout = timeout
-        # What was swapped in is on trial, so adump's kernel must not mend another fault unasked.
+        # When testing a user's kernel or reference, adump's kernel must not hide another fault.
         self._on_trial = indices is None and bool(kernels or exact)
         self._runs_with: dict[int, Implementation] = {}
         self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in

@@ -31,7 +31,7 @@ def own_kernel(op: Operator) -> Callable[..., Any] | None:
 
 
 def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) -> Operator:
-    """`op` with what `kernel` makes of its inputs."""
+    """`op` with the results of running `kernel` on its inputs."""
     arrays = [tensor.numpy().copy("K") for tensor in op.inputs]
     scalars = context(op, "scalars", list, [])
     inputs = [
@@ -98,7 +98,7 @@ def with_reference(op: Operator, reference: Reference) -> Operator:
 
 
 def holding(tensor: Tensor, array: Array) -> Tensor:
-    """`tensor`'s description around other values."""
+    """A tensor with the metadata of `tensor` and the values of `array`."""
     kept = {"axes": tensor.axes, "batch": tensor.batch} if array.shape == tensor.shape else {}
     return replace(
         Tensor.of(array, **kept),
@@ -114,7 +114,7 @@ def holding(tensor: Tensor, array: Array) -> Tensor:
 
 
 def emptied(tensor: Tensor, why: str) -> Tensor:
-    """`tensor`'s description alone."""
+    """`tensor` without its data, and with `why` as its note."""
     blank: dict[str, Any] = dict.fromkeys(("source", "stored", "after", "layout", "strides"))
     return replace(tensor, **blank, digest="", recorded_statistics=None, poisoned=False, note=why)
 

@@ -1,4 +1,4 @@
-"""What one run of a graph gives."""
+"""The result of one run of a graph."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

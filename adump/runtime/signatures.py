@@ -1,4 +1,4 @@
-"""What a dump says of a node's kernel."""
+"""Inspecting a node's kernel for its operator type, parameter names and source line."""
 
 import functools
 import inspect

@@ -34,7 +34,7 @@ class Call:
 
 
 class Subscriber:
-    """Override any of these. Each end is sent if its start was, whatever happens in between."""
+    """Override any of these. Every start event is followed by its end event, even on errors."""
 
     def model_start(self, graph: str) -> None:
         """A run of the graph of this name begins."""

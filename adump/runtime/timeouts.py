@@ -15,7 +15,7 @@ from adump.runtime.config import FOR_EVER
 
 
 class SyncTimeout(AdumpError):
-    """A kernel is still running, and nobody waits for it any longer."""
+    """A kernel timed out. It may still be running in its thread."""
 
 
 class Watchdog:

@@ -13,7 +13,7 @@ from adump.runtime.config import ExecConfig, as_bytes
 
 GUARD_BYTES = 512
 
-# No byte is 0 or 255, and neighbours differ, so filling with any one value shows.
+# No byte is 0 or 255, and neighbours differ, so an overrun that writes any one value is detected.
 _GUARD = (np.arange(GUARD_BYTES) * 37 % 251 + 2).astype(np.uint8)
 
 

@@ -21,7 +21,7 @@ from adump.storage.records import TensorRecord
 if TYPE_CHECKING:
     from adump.storage.container import Container
 
-# Small tensors are too many to remember for ever: two generations of this many digests are.
+# To bound memory, only the last two generations of this many small digests are remembered.
 _GENERATION = 1 << 17
 _DEFLATE_RATIO = 1040  # no deflate stream expands further
 
@@ -60,7 +60,7 @@ class BlobWriter:
         opening = nbytes, digests.chunk_sum(first)
         chunks = itertools.chain([first], chunks)
         digest = ""
-        # Data that opens like nothing before is new, and can be hashed as it is written.
+        # Data with an unseen size or first chunk is new, so it can be hashed as it is written.
         if nbytes <= CHUNK_BYTES:
             digest = digests.digest_of_sums(opening[1], nbytes)
         elif opening in self._openings:
@@ -89,9 +89,9 @@ class BlobWriter:
             try:
                 for number, chunk in enumerate(chunks):
                     write_at(container.fd, chunk, address + number * CHUNK_BYTES)
-                    sums += digests.chunk_sum(chunk)  # while the copy has it in cache
+                    sums += digests.chunk_sum(chunk)  # while the chunk is still in the CPU cache
             except OSError:
-                with contextlib.suppress(OSError):  # give a full disk back to the program
+                with contextlib.suppress(OSError):  # free the space, which the program may need
                     os.ftruncate(container.fd, address)
                 raise
         digest = digests.digest_of_sums(sums, size)

@@ -16,7 +16,7 @@ from adump.model.digests import Bytes
 from adump.model.dtypes import DType
 from adump.storage import files, header
 
-# What HDF5 may still add when it closes, and the records of operators that are under way.
+# Room for what HDF5 adds on closing, and for the records of operators that are still running.
 _SLACK_BYTES = 16 << 10
 
 
@@ -25,8 +25,8 @@ class BudgetSpent(Exception):
 
 
 class _ErrorDeferringFile:
-    """The file as HDF5 sees it. A failed write inside HDF5 can crash the interpreter, so it is
-    told that all went well, and the error is raised once HDF5 has returned."""
+    """The file object that HDF5 writes to. A failed write can make HDF5 crash the interpreter, so
+    every write reports success, and the error is raised once HDF5 has returned."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -73,7 +73,7 @@ class Container:
     def __init__(self, path: Path, overwrite: bool, max_bytes: int | None) -> None:
         self.fd = files.create(path, overwrite)
         self.max_bytes = max_bytes
-        self.owed = 0  # what the tables will take
+        self.owed = 0  # bytes set aside for the tables that closing writes
         self.extents = array("Q")  # the address and size of everything reserved
         self._end = header.USER_BLOCK_BYTES
         self._file = _ErrorDeferringFile(self.fd)
@@ -147,7 +147,7 @@ class Container:
             raise self._file.failure
 
     def disown(self) -> None:
-        """In a forked child: whatever this process still writes goes nowhere."""
+        """In a forked child: redirect all further writes to /dev/null."""
         nowhere = os.open(os.devnull, os.O_RDWR)
         os.dup2(nowhere, self.fd, inheritable=False)
         os.close(nowhere)

@@ -1,4 +1,4 @@
-"""Positioned reads and writes, and the rule that no file is replaced unasked."""
+"""Positioned reads and writes, and creating a file without overwriting one by accident."""
 
 import contextlib
 import fcntl
@@ -83,7 +83,7 @@ def create(path: Path, overwrite: bool) -> int:
                 raise AdumpError(
                     f"another capture is writing {path}; put {{rank}} or {{pid}} in the path"
                 )
-            path.unlink()  # truncating would pull the bytes from under anyone who reads it
+            path.unlink()  # truncating would break a process that is reading it
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
     except OSError as error:
         if isinstance(error, FileExistsError) and path.is_file():

@@ -1,7 +1,7 @@
 """The log: checksummed frames in a chain of segments.
 
 A segment starts and ends with a link to the next one. A frame is a head, the bytes of small
-tensors, and a record; it goes out in one write, so the record's checksum vouches for all of it.
+tensors, and a record. It is written in one call, so a valid record means that all of it is there.
 """
 
 import os
@@ -68,7 +68,7 @@ class LogWriter:
 
     def _write(self, body: bytes) -> int:
         at, held = self._at, self._held
-        # Seeded by its address, a frame inside a tensor's data can never pass for one of ours.
+        # The address seeds the checksum, so a frame inside a tensor's data is never taken as real.
         checksum = xxh3_64_intdigest(body, at)
         held[0] = _HEAD.pack(_MAGIC, self._free - at - _HEAD_BYTES, len(body), checksum)
         frame = b"".join([*held, body])
@@ -133,7 +133,7 @@ def scan(
             problems.append(f"a link of the log segment at byte {address:,} is damaged")
         start = address + _LINK.size
         content = file.read(start, size - 2 * _LINK.size).rstrip(b"\0")
-        if last:  # Writes go in order, so whatever precedes a byte once seen is there by now.
+        if last:  # Read again: a live writer has by now finished all bytes before the last seen.
             content = file.read(start, len(content))
         yield from _frames(content, start, problems, last)
 

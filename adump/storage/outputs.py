@@ -1,4 +1,4 @@
-"""Output files that appear whole or not at all, and never in another file's place unasked."""
+"""Writing output files atomically, and replacing an existing file only when asked to."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def check_output(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> No
 
 @contextlib.contextmanager
 def new_file(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yield a scratch path to write, which becomes `path` if the block ends well."""
+    """Yield a temporary path to write, which is renamed to `path` if the block succeeds."""
     check_output(path, overwrite, inputs)
     scratch = path.with_name(f".{os.getpid()}.part{path.suffix}")
     try:

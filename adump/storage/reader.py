@@ -1,4 +1,4 @@
-"""Reading one dump, closed or not, by plain reads alone: the HDF5 library never sees the file."""
+"""Reading one dump, closed or not, with plain file reads and without the HDF5 library."""
 
 import math
 from collections.abc import Collection
@@ -28,7 +28,7 @@ R = TypeVar("R", Begin, End, Metadata)
 
 
 class StoredDump(Dump):
-    """A dump in adump's own format. `salvage` admits a closed file that has lost its end."""
+    """A dump in adump's own format. With `salvage`, a truncated file is opened too."""
 
     def __init__(self, path: Path, salvage: bool = False) -> None:
         self.file = InputFile(path)
@@ -52,7 +52,7 @@ class StoredDump(Dump):
             self._built = self._build(problems)
             self.table = tables.join(tables.OPERATORS, self._built.operators())
             metadata = self._built.metadata
-        self._size = self.file.size  # by now it holds all that the table names
+        self._size = self.file.size  # read after the table, since a live file keeps growing
         try:
             metadata = values.decode_all(metadata)
         except AdumpError as error:

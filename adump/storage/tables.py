@@ -1,4 +1,4 @@
-"""The operator and tensor tables, built from records for closing and for reading alike."""
+"""The operator and tensor tables. Closing a dump builds them, as does reading an unclosed one."""
 
 import struct
 from array import array
@@ -36,7 +36,7 @@ TENSORS: Columns = {
 EXTENTS: Columns = {"address": "<u8", "size": "<u8"}
 OWN_DATASET, NO_DATA = -1, -2  # values of `segment`
 
-_LONGEST_TEXT = 128  # a record keeps the rest
+_LONGEST_TEXT = 128  # bytes; the log has the full text
 _BATCH_ROWS = 1 << 15
 _SMALLEST_FRAME_BYTES = 32  # bounds how many operators can precede an address
 _STATUSES = list(Status)
@@ -73,7 +73,7 @@ class Tables:
 
     @classmethod
     def of(cls, log: Iterable[tuple[int, Record]], problems: list[str]) -> "Tables":
-        """The tables of a log that may have lost records, or hold ones that make no sense."""
+        """Build the tables from a log, which may have missing or invalid records."""
         tables = cls()
         for address, record in log:
             if isinstance(record, Metadata):
@@ -90,7 +90,7 @@ class Tables:
         return tables
 
     def add(self, address: int, record: Begin | End) -> None:
-        """Take in the next operator's `Begin`, or an earlier one's `End` or `Report`."""
+        """Add the next operator's `Begin`, or an earlier one's `End` or `Report`."""
         op, numbers, forms = record.op, self._numbers, self._forms
         time = -1 if record.time is None else record.time
         ended = isinstance(record, End)

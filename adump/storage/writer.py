@@ -91,18 +91,18 @@ class Writer:
             os.fsync(self._container.fd)
 
     def stop(self, reason: str, *, broken: bool) -> None:
-        """Mark the dump as given up. After a failed write (`broken`) it takes no more records."""
+        """Mark the capture as stopped. After a failed write (`broken`), drop further records."""
         self._broken = broken
         self.mark_incomplete(reason, stopped=True)
 
     def mark_incomplete(self, reason: str, *, stopped: bool = False) -> None:
         self._header.incomplete = reason
         self._header.stopped |= stopped
-        with contextlib.suppress(OSError):  # the dump then stays unclosed, which says as much
+        with contextlib.suppress(OSError):  # an unclosed dump reads as incomplete anyway
             self._write_header()
 
     def close(self) -> None:
-        """Write the tables, which makes the file plain HDF5. After a failed write, only let go."""
+        """Write the tables, which makes the file plain HDF5. After a failed write, just close."""
         try:
             if not self._broken:
                 self.blobs.forget()
@@ -130,7 +130,7 @@ class Writer:
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
 
-        def extents() -> Iterator[Array]:  # read late, so as to list the table itself
+        def extents() -> Iterator[Array]:  # lazy, so that the table lists its own extent
             yield np.array(self._container.extents, "<u8")
 
         count = len(self._container.extents) // 2 + 1

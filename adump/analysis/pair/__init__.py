@@ -1,1 +1,1 @@
-"""Which operator of one run is which of another."""
+"""Pairing each operator of one run with its counterpart in another."""

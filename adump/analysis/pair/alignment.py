@@ -64,7 +64,7 @@ def _search(a: list[Hashable], b: list[Hashable], i: int, j: int) -> _Path:
 
 
 def in_order(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The most pairs that rise on both sides."""
+    """The longest subsequence of pairs that increases on both sides."""
     ends: list[int] = []
     chains: list[_Path] = []
     for x, y in sorted(pairs):

@@ -1,4 +1,4 @@
-"""Which operator of one run is which of another."""
+"""Pairing two runs' operators by name, by content and by order."""
 
 import itertools
 import re
@@ -26,7 +26,7 @@ class Pair(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The little that pairing needs of an operator."""
+    """The parts of an operator that pairing needs."""
 
     index_: int
     step: int
@@ -95,7 +95,7 @@ def _merged(
 
 
 class _Step:
-    """Pairs one step's operators, by the surest evidence first."""
+    """Pairs one step's operators, trying the most reliable methods first."""
 
     def __init__(self, actual: list[Outline], expected: list[Outline]) -> None:
         self.sides = actual, expected
@@ -117,7 +117,7 @@ class _Step:
                 a, b = self.sides
                 keys = [key(a[x]) or (0, x) for x in xs], [key(b[y]) or (1, y) for y in ys]
                 self._add(((xs[i], ys[j]) for i, j in align(*keys)), how)
-        # Other types can only be told to belong together by their place among paired operators.
+        # Operators of different types can be paired only by their place between other pairs.
         for xs, ys in self._gaps() if self.found else ():
             self._add(self._fused(xs, ys), "place and shapes")
         return self.found
@@ -158,7 +158,7 @@ class _Step:
                     yield xs, ys
 
     def _fused(self, xs: list[int], ys: list[int]) -> Iterator[tuple[int, int]]:
-        """A fused operator reads what the first that it replaces did, and stands for the last."""
+        """Pair a fused operator with the last one it replaces, by equal outputs or shapes."""
         a, b = self.sides
         by_output = {b[y].output_digests: y for y in ys if any(b[y].output_digests)}
         yield from (

@@ -21,7 +21,7 @@ _WORKERLESS_SECONDS = 30
 
 @contextlib.contextmanager
 def local(jobs: int | None, dump: Dump) -> Iterator[Executor | None]:
-    """`jobs` worker processes; None for one. Left out, their number follows the job's size."""
+    """A pool of `jobs` processes, or None for one. By default the dump's size decides."""
     if jobs is None:
         large = len(dump.ops) >= _WORKERS_FROM_OPS or len(dump.parts()) >= _WORKERS_FROM_RANKS
         jobs = min(threads.cores(), _MOST_DEFAULT_WORKERS) if large else 1
@@ -54,7 +54,7 @@ def on_cluster(address: str) -> Iterator[Executor | None]:
     done, deserted = threading.Event(), threading.Event()
 
     def watch() -> None:
-        """Without workers, Dask would wait for ever."""
+        """Cancel the tasks if the cluster has no workers, since Dask would wait for ever."""
         with contextlib.suppress(Exception):  # the client may close under it
             idle = 0
             while idle < _WORKERLESS_SECONDS and not done.wait(1):

@@ -35,7 +35,7 @@ class DumpHandle:
         return self._dump or _opened(self)
 
     def reopened(self) -> contextlib.AbstractContextManager[Dump]:
-        """For use after the diff, by when a dump from a file has been closed."""
+        """Open the dump again, for use after the diff has closed it."""
         if self.options:
             return open_dump(self.path, **self.options)
         return contextlib.nullcontext(self.dump)

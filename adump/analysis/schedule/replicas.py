@@ -52,8 +52,8 @@ def _partners(ballots: list[_Ballot], exact: bool) -> dict[int, tuple[_Ballot, s
     how = MAJORITY if support[ballots[0].wrote] > max(len(ballots) / 2, 1) else NO_MAJORITY
     groups = defaultdict(list)
     for ballot in ballots:
-        # Without a majority, only ranks that read the same must agree; digests cannot tell that
-        # where the user allows for rounding.
+        # Without a majority, compare only ranks with equal inputs. If the user allows for rounding,
+        # digests cannot show which those are, so all are compared.
         groups[0 if how == MAJORITY or not exact else ballot.read].append(ballot)
     groups.pop(None, None)
     found = {}

@@ -29,7 +29,7 @@ _UNPAIRED = {BY_REFERENCE: Pairing.ALONE, PER_RANK: Pairing.OWN_DATA}
 
 @dataclass(frozen=True)
 class Job:
-    """What it takes to read a judged operator's tensors again."""
+    """What is needed to read an operator's tensors again after the diff."""
 
     finder: FactFinder
     actual: Sequence[RankPart]

@@ -1,4 +1,4 @@
-"""Coefficients that carry a channel from its reference symbols to the rest of a slot.
+"""Coefficients that interpolate a channel from its reference symbols to the rest of a slot.
 
 Each maker returns complex64 [batch, L, R] for R reference symbols at `positions`. The L target
 symbols are all the others of a 14-symbol slot, unless `symbols` names them.
@@ -21,7 +21,7 @@ _BESSEL_POINTS = 256
 def nearest_coefficients(
     positions: Sequence[int], batch: int = 1, *, symbols: Sequence[int] | None = None
 ) -> Array:
-    """Copy the nearest reference symbol; of two as near, the earlier."""
+    """Copy the nearest reference symbol, and the earlier one in a tie."""
     known, targets = _grid(positions, symbols)
     nearest = np.abs(targets[:, None] - known).argmin(axis=1)
     return _batched(np.eye(known.size)[nearest], batch)

@@ -1,4 +1,4 @@
-"""What a correct resize kernel may return: an error bound, and the choices that are left open."""
+"""The error bound of a resize, and the cases in which several results are correct."""
 
 import itertools
 import math
@@ -40,15 +40,15 @@ _SHORT_AXIS = 16  # up to this length, a loop reduces an axis faster than NumPy 
 class Resizing:
     """One recorded resize.
 
-    Where more than one result is right, as at a tie that rounding can tip, the expected value is
-    the right one that the kernel chose.
+    Where several results are correct, as at a tie that rounding can decide either way, the expected
+    value is whichever of them the kernel gave.
     """
 
     x: Tensor
     actual: Tensor
     plan: ResizePlan
     unit: float  # the roundoff of the data
-    shortcuts: Mapping[int, Axis] = field(default_factory=dict)  # another reading of an axis
+    shortcuts: Mapping[int, Axis] = field(default_factory=dict)  # other valid mappings, by axis
 
     def expected(self) -> Expected:
         shape = self.plan.shape
@@ -103,7 +103,7 @@ class Resizing:
         return np.asarray(np.clip(values, limits.min, limits.max))
 
     def _choices(self, box: Box) -> Iterator[Read]:
-        """The other results that are right."""
+        """The other correct results."""
         moving = passes(self.plan)
         options = [self._readings(at, box[at]) for at in moving]
         for choice in itertools.islice(itertools.product(*options), 1, _MAX_CHOICES):

@@ -1,4 +1,4 @@
-"""Which other convention explains a wrong resize."""
+"""Explaining a wrong resize by finding the convention that the kernel really followed."""
 
 import itertools
 import math

@@ -48,7 +48,7 @@ class Convention:
 
 @dataclass(frozen=True, slots=True)
 class Axis:
-    """`scale` is a fraction, so that a coordinate which is a tie comes out as one."""
+    """One axis of a resize. `scale` is a fraction, so that ties in coordinates stay exact."""
 
     source: int
     target: int

@@ -28,7 +28,7 @@ _ATEN_NEAREST = {
     "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
     "nearest_exact": {"nearest_mode": "round_prefer_ceil"},
 }
-_LARGEST_BROADCAST = 1 << 26  # its size costs the dump nothing, and the reference its time
+_LARGEST_BROADCAST = 1 << 26  # elements; tiny in a dump, but slow for the reference
 _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 

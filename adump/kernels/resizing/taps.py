@@ -24,7 +24,7 @@ def coordinates(convention: Convention, axis: Axis, rows: slice) -> Array:
 def rounded_coordinates(convention: Convention, axis: Axis, rows: slice) -> Iterator[Array]:
     """The same coordinates by each usual order of arithmetic, in float32 and in float64.
 
-    Where all of them fall on one side of a tie, rounding is no excuse for the other side.
+    If all of them fall on one side of a tie, the other side cannot be a rounding error.
     """
     shift, (up, down), offset = _line(convention, axis)
     fractions = [(up, down)]

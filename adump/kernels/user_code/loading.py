@@ -15,7 +15,7 @@ _PREFIX = "adump_loaded_"
 
 
 def absolute(spec: str) -> str:
-    """`spec` with its file, if it names one, as a path that holds in any directory."""
+    """`spec` with its file path, if it has one, made absolute."""
     source, colon, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
     local = Path(source if source.endswith(".py") else f"{source}.py")
     is_file = source.endswith(".py") or (source not in sys.modules and local.is_file())

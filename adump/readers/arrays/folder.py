@@ -17,7 +17,7 @@ from adump.readers.arrays import npy
 from adump.readers.formats import RAW
 from adump.readers.overrides import Overrides, fit_shape
 
-# How msaccucmp wants a reference named: operator, output index, microseconds since the epoch.
+# msaccucmp's name for a reference file: operator, output index, microseconds since the epoch.
 _REFERENCE = re.compile(r"(.+)\.([0-9]{1,9})\.([0-9]{16})")
 
 

@@ -1,4 +1,4 @@
-"""The datasets of any HDF5 file. Nothing that leads out of the file is followed."""
+"""The datasets of any HDF5 file. Links to other files are never followed."""
 
 import math
 from dataclasses import dataclass

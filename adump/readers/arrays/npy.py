@@ -32,7 +32,7 @@ _ZIP_HEADER_BYTES = 30  # it ends with the lengths of a name and an extra field,
 def element_type(dtype: DType, shape: Shape, given: str | None) -> tuple[str, Shape, str] | None:
     """adump's dtype, shape and note for a NumPy dtype; None if it holds no numbers.
 
-    NumPy and h5py save bfloat16 and its kin as opaque bytes, which `given` may name.
+    NumPy and h5py save bfloat16 and similar types as opaque bytes; `given` names their real type.
     """
     if dtype.kind in "biufc":
         return dtypes.name_of(dtype), shape, ""
@@ -45,7 +45,7 @@ def element_type(dtype: DType, shape: Shape, given: str | None) -> tuple[str, Sh
 
 
 def unread(why: str) -> Tensor:
-    """Stands for an entry that holds no numbers, so that a diff counts it as unchecked."""
+    """A placeholder for a non-numeric entry, so that a diff counts it as unchecked."""
     return Tensor(dtypes.BYTES, (0,), note=why)
 
 
@@ -111,7 +111,7 @@ def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str,
 
 @dataclass(eq=False)
 class _ZipMember:
-    """An archive member's bytes, of which none is returned before its CRC was checked."""
+    """The bytes of one archive member. Its CRC is checked before any are returned."""
 
     what: str
     info: zipfile.ZipInfo
@@ -156,7 +156,7 @@ class _ZipMember:
 
 
 class _Inflated:
-    """A deflated member, unpacked once, since a diff does not read from front to back."""
+    """A compressed member, unpacked once to a temporary file because a diff needs random access."""
 
     def __init__(self, member: _ZipMember) -> None:
         self._what = member.what

@@ -1,4 +1,4 @@
-""".safetensors files. The library would neither stream a tensor nor hand NumPy a bfloat16."""
+""".safetensors files. Their own library can neither stream a tensor nor give NumPy a bfloat16."""
 
 from pathlib import Path
 

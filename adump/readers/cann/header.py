@@ -1,4 +1,4 @@
-"""The header of a CANN dump file: a protobuf message, of which these are the fields we read."""
+"""The protobuf header of a CANN dump file. Only the fields that adump reads are declared."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +16,7 @@ _KIND = "a CANN dump"
 _MOST_TENSORS = 1 << 16
 
 # Each field is (number, type), with the type in a list if it repeats. Text is read as bytes, and
-# enums as integers, so that neither bad UTF-8 nor a newer CANN's values cost the whole header.
+# enums as integers, so that bad UTF-8 or a newer CANN's values do not make the header unreadable.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Shape": {"dim": (1, ["uint64"])},
     "Origin": {"name": (1, "bytes"), "output_index": (2, "uint32"), "format": (4, "int32")},

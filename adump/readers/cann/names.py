@@ -1,4 +1,4 @@
-"""What CANN says only through the names of its files and folders."""
+"""Parsing CANN's file and folder names, which hold facts that the files themselves lack."""
 
 import csv
 import os
@@ -12,7 +12,7 @@ from adump.model.records import NO_ID
 from adump.readers.folders import is_inside
 from adump.readers.payloads import opened, parsing
 
-NANO = b"\x5a" * 4  # starts another container of CANN's, which is refused by name
+NANO = b"\x5a" * 4  # the signature of CANN's "nano" format, which adump does not read
 EXCEPTION_TYPE = "exception_info"
 OVERFLOW_TYPE = "Opdebug"
 
@@ -54,7 +54,7 @@ class FileName:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in a dump's tree a folder lies."""
+    """What a folder's path says about the dump files in it."""
 
     run: int = 0
     rank: int | None = None

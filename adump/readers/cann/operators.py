@@ -98,7 +98,7 @@ def exception_of(op: Operator, kind: str, message: str) -> ExceptionInfo:
 
 
 def payloads_of(path: Path, header: FileHeader) -> Iterator[Payload]:
-    """The tensors in the order of their bytes. Buffers are counted on after the workspaces."""
+    """The tensors in file order. L1 buffers are numbered as further workspaces."""
     fields, address = header.fields, header.end
     inputs = [(TensorType.INPUT, index, "", item) for index, item in enumerate(fields.inputs)]
     untyped = [item.input_type == _UNTYPED_INPUT and not item.shape.dim for item in fields.inputs]
@@ -140,7 +140,7 @@ def _tensor(
     stated = cann_types.DATA_TYPES.get(number, f"data type {number}")
     dtype = "uint8" if stated == "UINT1" else cann_types.dtype_named(stated)
     shape: Shape | None = dims if dims or number else None
-    # What the user says of this very tensor outranks an exception dump; anything else fills gaps.
+    # --dtype for this tensor overrides an exception dump. Otherwise it only supplies unknown types.
     keys = [payload.key] if failed or dtype is None else []
     keys += [ANY] if not number and not scratch and payload.size else []
     given = next((overrides.dtypes[key] for key in keys if key in overrides.dtypes), None)
@@ -218,7 +218,7 @@ def _with_format(tensor: Tensor, payload: Payload, overrides: Overrides) -> Tens
         axes = cann_types.FORMATS.get(origin.format & 0xFF, "")
         if origin.name:
             attrs |= {"original_op": text(origin.name), "original_output": origin.output_index}
-    # An absent format reads as NCHW, so that name outranks nothing and proves no order of axes.
+    # A missing format decodes as NCHW, so NCHW proves nothing, and the user's --axes overrides it.
     if axes not in AXIS_ORDERS or (axes == "NCHW" and ANY in overrides.axes):
         axes = ""
     logical = tuple(fields.original_shape.dim)

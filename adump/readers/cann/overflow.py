@@ -1,4 +1,4 @@
-"""CANN's overflow records, in words."""
+"""Decoding CANN's overflow records into readable descriptions."""
 
 import struct
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ Row = dict[str, str]
 def read_statistics(
     path: Path, name: FileName, place: Place, problems: list[str]
 ) -> list[Operator]:
-    """The file's operators. `name` stands in for the columns that CANN's dialect lacks."""
+    """The file's operators. `name` supplies the columns that CANN's own CSV files lack."""
     rows = []
     for line, row, decimal_comma in _rows(path, problems):
         try:

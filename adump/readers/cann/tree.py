@@ -22,7 +22,7 @@ _STATISTICS = "statistics CSV"
 
 @dataclass(slots=True)
 class _LazyOperator:
-    """What is kept of an operator until it is asked for."""
+    """The little that is kept in memory of an operator until it is loaded."""
 
     path: Path
     place: Place
@@ -82,13 +82,13 @@ class _Tree:
             fallback = name if known else replace(name, name=original)
             time = 0
             for op in read_statistics(path, fallback, place, self._problems):
-                time = max(time, op.start_ns or 0)  # the file's own order stands
+                time = max(time, op.start_ns or 0)  # keeps the rows in file order when sorting
                 entry = _LazyOperator(path, place, op.task, op.rank, time, partial(replace, op))
                 self.entries.append(entry)
             return
         header, op = read_header(path), cann.bare_operator(name, place)
         if self._overrides.dtypes or self._overrides.shapes:
-            cann.read_operator(path, name, place, self._overrides)  # which refuses any that misfit
+            cann.read_operator(path, name, place, self._overrides)  # raises if they do not fit
         load = partial(_reload, path.absolute(), name, place, self._overrides)
         time = op.start_ns or cann.nanoseconds(header.fields.dump_time) or name.time
         entry = _LazyOperator(path, place, op.task, op.rank, time, load)
@@ -113,7 +113,7 @@ class _Tree:
         return found
 
     def tie_overflows(self) -> list[_LazyOperator]:
-        """Mark each operator that overflowed. Return the records that stand for themselves."""
+        """Mark each operator that overflowed, and return the records that match no operator."""
         by_ids: dict[tuple[Path, int, int], list[_LazyOperator]] = {}
         for entry in self.entries if self._records else ():
             if task := entry.task:

@@ -36,7 +36,7 @@ _RENAMED = {
     "float8e5m2": "float8_e5m2",
     **{f"q{name}": name for name in ("int8", "int16", "int32", "uint8", "uint16")},
 }
-# Several elements share a byte, in an order that is known for UINT1 alone.
+# These pack several elements into a byte, in an order that is known only for UINT1.
 _PACKED = ("int4", "uint4", "int2", "uint2", "int1", "uint1")
 
 

@@ -49,8 +49,8 @@ def read_record(op: Operator, record: Any, folder: Path) -> Operator:
             key = f"parameters.{name}" if name in arguments else name
             arguments[key] = reader.value(value, TensorType.INPUT, name)
     returned = list(leaves(reader.value(record.get("output"), TensorType.OUTPUT, "")))
-    # A diff compares arguments, and so sees a branch that went the other way. Numbers that come
-    # with tensors are left out: they are random seeds and the like.
+    # Storing returned integers as an argument lets a diff see that a branch went the other way.
+    # Numbers that are returned with tensors are left out: they are random seeds and the like.
     if returned and all(isinstance(value, int) for value in returned):
         arguments["returned"] = returned[0] if len(returned) == 1 else returned
     plain = [value for value in returned if value is not None and not isinstance(value, TensorRef)]
@@ -131,7 +131,7 @@ class _Reader:
 
 
 def _statistics(entry: dict[str, Any]) -> Statistics | None:
-    """msprobe's figures take in NaN and infinities, and it does not count them."""
+    """msprobe's statistics include NaN and infinities, and have no counts of them."""
     low, high, mean, norm = (_number(entry.get(key)) for key in ("Min", "Max", "Mean", "Norm"))
     if (low, high, mean, norm) == (None,) * 4:
         return None

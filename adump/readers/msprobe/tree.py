@@ -127,7 +127,7 @@ def _read(path: Path) -> _Content:
 def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_ListedCall]:
     """The calls in the order in which they began. msprobe lists a module once it has ended."""
     calls: list[_ListedCall] = []
-    # For each name met, recorded or not: the call and the module that its children are inside.
+    # For each name seen, recorded or not: the parent call and module of its children.
     inside: dict[str, tuple[int | None, str]] = {}
     for recorded in records:
         chain: dict[str, None] = {}
