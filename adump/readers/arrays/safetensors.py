@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from adump.model import dtypes
-from adump.model.errors import DamageError
+from adump.model.errors import DamageError, collecting
 from adump.model.tensor import Tensor
 from adump.readers import payloads
 
