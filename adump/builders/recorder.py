@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.hooks = contextlib.ExitStack()  # a framework's, undone on closing
+        self.hooks = contextlib.ExitStack()  # frameworks' hooks, removed on closing
         self._filtered = bool(settings.filters())
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
@@ -90,7 +90,7 @@ class Recorder:
         self._step = self._step + 1 if number is None else integer("step", number, 0, 2**63 - 1)
 
     def wants(self, op_type: str, name: str, step: int | None = None) -> bool:
-        """Whether the filters let such an operator in now; a refusal is counted."""
+        """Whether the filters accept this operator. Rejections are counted for a later warning."""
         if not self._filtered:
             return True
         step = self._step if step is None else step
@@ -104,12 +104,12 @@ class Recorder:
             self._sink.annotate(facts)
 
     def flush(self) -> None:
-        """Have the flight recorder write what it holds. Other modes hold nothing back."""
+        """Write what the flight recorder holds. In other modes this does nothing."""
         if self._flight:
             self._flight.write()
 
     def register(self, info: OperatorInfo) -> None:
-        """Enter a launch in the exception registry, and write nothing unless it is reported."""
+        """Add a launch to the exception registry. It is written only if it is reported."""
         launch = self.op(info)
         if info.task is None:
             raise invalid("the operator's task", None, "set with .task() for it to be found again")
@@ -140,23 +140,31 @@ class Recorder:
         `args_after` is the argument block as read back from the device. `error` adds a Python
         exception's type and traceback.
         """
-        ids = ExceptionInfo(device_id, task_id, stream_id, return_code, context_id, thread_id)
         python = exception_info(error, None) if error else ExceptionInfo()
         exception = replace(
-            ids, type=python.type, message=message or python.message, traceback=python.traceback
+            python,
+            device_id=device_id,
+            task_id=task_id,
+            stream_id=stream_id,
+            return_code=return_code,
+            context_id=context_id,
+            thread_id=thread_id,
+            message=message or python.message,
         )
         if self._closed:
             warn(f"{self.path} is closed, so this was not recorded: {exception}")
         entry, others = self._registry.find(exception.task)
-        self._leave_parent()
+        self._reopen_if_forked()
         if self._closed or not (sink := self._sink):
             return entry is not None
         self.flush()
-        notes = [f"{others} earlier launch(es) had the same ids; this is the newest"] * (others > 0)
+        reused = f"{others} earlier launch(es) had the same ids; this is the newest"
+        notes = [reused] if others else []
         if entry is None or entry.reported:
             again = "an exception with these ids was reported before"
             notes = [again if entry else "no registered operator has these ids"]
-            unknown = OperatorInfo("DeviceException", str(exception.task), True, exception.task, ())
+            task = exception.task
+            unknown = OperatorInfo("DeviceException", str(task), aging=True, task=task, tensors=())
             launch: Launch | None = Launch(self, unknown, None)
             index, tensors = None, tuple[TensorInfo, ...]()
         else:
@@ -167,7 +175,9 @@ class Recorder:
             launch.start, launch.step = launch.start or time.time_ns(), launch.step or self._step
             sink.begin(launch, tensors)
             sink.end(launch, tensors)
-            index, notes = launch.index, notes + [READ_LATE] * bool(tensors)
+            index = launch.index
+            if tensors:
+                notes.append(READ_LATE)
         after = launch.buffers_after() if launch else ()
         if args_after is not None:
             after += (DeviceInfo("args after execute", 0, len(data := bytes(args_after)), data),)
@@ -178,7 +188,7 @@ class Recorder:
 
     def _start(self, launch: Launch) -> None:
         if self._forked:
-            self._leave_parent()
+            self._reopen_if_forked()
         details = launch.info.details
         launch.step = self._step if details is None or details.step is None else details.step
         launch.order = next(self._orders)
@@ -236,7 +246,7 @@ class Recorder:
         self._reset()
         self._forked = self._recorded = True
 
-    def _leave_parent(self) -> None:
+    def _reopen_if_forked(self) -> None:
         """A forked child that records needs a file of its own."""
         if not self._forked or self._closed:
             return
@@ -290,11 +300,11 @@ class Recorder:
 
 
 def _poison(tensors: tuple[TensorInfo, ...]) -> tuple[int, ...]:
-    """Fill the outputs and workspaces that are no input as well, and return their positions."""
+    """Poison the outputs and workspaces that overlap no input, and return their positions."""
     inputs = [info.tensor for info in tensors if info.type is TensorType.INPUT]
     filled = []
     for position, info in enumerate(tensors):
-        with contextlib.suppress(Exception):  # read-only or exotic: it just stays as it is
+        with contextlib.suppress(Exception):  # a read-only or unsupported tensor stays as it is
             tensor = info.tensor
             if info.type and not any(adapters.overlaps(tensor, other) for other in inputs):
                 adapter = adapters.adapter_for(tensor)

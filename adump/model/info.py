@@ -1,6 +1,6 @@
-"""An operator as its launcher describes it: live tensors, before anything is written."""
+"""The description of an operator that is about to be recorded, with its live tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Self
@@ -10,8 +10,8 @@ import msgspec
 from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout, Task, TensorType
 
 
-class _Quick(msgspec.Struct, frozen=True, eq=False):
-    """Made for every launch. A frozen dataclass takes ten times as long to build."""
+class _Struct(msgspec.Struct, frozen=True, eq=False):
+    """A record built for every launch. A frozen dataclass takes ten times as long to build."""
 
     def but(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -28,7 +28,7 @@ class Keep(Enum):
 
 @dataclass(frozen=True, slots=True)
 class TensorDetails:
-    """What only some tensors have. It stands apart so that the usual tensor is quick to build."""
+    """Rarely used fields of a tensor, kept separate so that `TensorInfo` is quick to build."""
 
     axes: tuple[str, ...] = ()
     layout: Layout | None = None
@@ -39,7 +39,7 @@ class TensorDetails:
     note: str = ""
 
 
-class TensorInfo(_Quick, frozen=True):
+class TensorInfo(_Struct, frozen=True):
     """A live tensor. `args_offset` is the index of its 8-byte slot in the argument block."""
 
     tensor: Any
@@ -52,7 +52,7 @@ class TensorInfo(_Quick, frozen=True):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OperatorDetails:
-    """What only some operators have.
+    """Rarely used fields of an operator.
 
     `buffers` holds the live memory behind device infos, to be read again after an exception.
     `context` holds the operator's traits, which a diff reads, and what its launcher needs to run
@@ -68,7 +68,7 @@ class OperatorDetails:
     notes: tuple[str, ...] = ()
 
 
-class OperatorInfo(_Quick, frozen=True):
+class OperatorInfo(_Struct, frozen=True):
     """One launch. Among `arguments`, a `TensorRef` marks where a tensor stood in the call."""
 
     type: str
@@ -80,3 +80,14 @@ class OperatorInfo(_Quick, frozen=True):
     additional_info: Mapping[str, str] = {}
     arguments: Mapping[str, Any] = {}
     details: OperatorDetails | None = None
+
+
+def call_info(
+    op_type: str,
+    name: str,
+    tensors: Iterable[TensorInfo],
+    arguments: Mapping[str, Any],
+    details: OperatorDetails | None = None,
+) -> OperatorInfo:
+    """The `OperatorInfo` of a function call, which has no device task or device memory."""
+    return OperatorInfo(op_type, name, True, None, tuple(tensors), (), {}, arguments, details)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from adump.model.blocks import BLOCK_ELEMENTS, Box, Shape, box_shape, boxes, c_strides, whole
+from adump.model.digests import bytes_of
 from adump.model.dtypes import Array, DType
 from adump.model.records import Layout
 from adump.model.sources import ArraySource, Source, StridedSource
@@ -43,9 +44,9 @@ _FRACTAL_Z = ("FRACTAL_Z", "FRACTAL_Z_3D")
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
-    """How to see the stored elements. `order` names the logical axis of each of `lengths` but the
-    first, which counts sets of groups, and the last, which is C0; None stands for a unit axis."""
+class _Blocking:
+    """The stored elements' axes. `order` names the logical axis of each of `lengths` but the first,
+    which counts sets of groups, and the last, which is C0; None stands for a unit axis."""
 
     lengths: Shape
     order: tuple[int | None, ...]
@@ -61,7 +62,7 @@ def to_logical(
 ) -> Tensor:
     """The tensor that `stored.layout` describes, or `stored` with a note on why that is unknown.
 
-    `axes` has the user's orders: those under `key` outrank the layout's own, the others follow it.
+    `axes` has the user's axis orders. Those under `key` override the layout's; others are defaults.
     """
     layout, axes = stored.layout, axes or {}
     if layout is None or layout.format == "ND":
@@ -99,7 +100,7 @@ def _fits(stored: Shape, layout: Layout) -> bool:
     return _plan(stored, layout) is not None
 
 
-def _plan(stored: Shape, layout: Layout) -> _Plan | None:
+def _plan(stored: Shape, layout: Layout) -> _Blocking | None:
     if len(stored) < 4 or not (c0 := stored[-1]):
         return None
     if layout.format == _FRACTAL_NZ:
@@ -108,7 +109,7 @@ def _plan(stored: Shape, layout: Layout) -> _Plan | None:
         if stored != (*batch, blocks, rows, _ROWS, c0):
             return None
         order = (*range(len(batch)), last, last - 1 if last else None)
-        return _Plan((1, *batch, blocks, rows * _ROWS, c0), order, len(batch), c0, fractal=True)
+        return _Blocking((1, *batch, blocks, rows * _ROWS, c0), order, len(batch), c0, fractal=True)
     letters = _BLOCKED[layout.format][0]
     n = dict.fromkeys(letters, 1) | dict(zip(layout.axes, layout.shape, strict=True))
     fractal = layout.format in _FRACTAL_Z
@@ -128,7 +129,9 @@ def _plan(stored: Shape, layout: Layout) -> _Plan | None:
         return None
     order = tuple(layout.axes.index(x) if x in layout.axes else None for x in letters)
     seen = (sets, *lengths, math.prod(lanes))
-    return _Plan(seen, order, letters.index("C"), c0, fractal, groups, merged)
+    return _Blocking(
+        seen, order, letters.index("C"), c0, fractal=fractal, groups=groups, merged=merged
+    )
 
 
 def _convert(stored: Tensor, layout: Layout) -> Tensor:
@@ -146,8 +149,8 @@ def _convert(stored: Tensor, layout: Layout) -> Tensor:
         assert plan is not None
         seen = seen_with(c_strides(plan.lengths))
         source = _Unblocked(seen, plan, layout.shape, stored.dtype, _PART_BYTES)
-        # The strides only tell those who walk the tensor which boxes are cheap to read. Where a
-        # box cannot span a whole block of channels, it had better span all the channels.
+        # These strides only tell callers which boxes are cheap to read. If a box is too small to
+        # span a whole block of channels, it is cheaper for it to span all the channels.
         order = [axis for axis in plan.order if axis is not None]
         if math.prod(plan.lengths[plan.blocked + 2 :]) > 4 * BLOCK_ELEMENTS:
             order.sort(key=lambda axis: axis == plan.order[plan.blocked])
@@ -175,10 +178,9 @@ def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
         return source.read
 
     @cache
-    def everything() -> Array:  # a program gave the builder a device form that was itself a view
+    def everything() -> Array:  # for a device tensor that was recorded as a strided view
         read = source.stored if isinstance(source, StridedSource) else stored.read
-        array = np.ascontiguousarray(read(whole(stored.shape)))
-        return array.reshape(-1).view(np.uint8)
+        return np.frombuffer(bytes_of(read(whole(stored.shape))), np.uint8)
 
     return lambda start, stop: everything()[start:stop].copy()
 
@@ -186,7 +188,7 @@ def _bytes_of(stored: Tensor) -> Callable[[int, int], Any]:
 @dataclass(frozen=True, slots=True, eq=False)
 class _Unblocked:
     stored: Source  # under the axes of `plan.lengths`
-    plan: _Plan
+    plan: _Blocking
     shape: Shape
     dtype: DType
     part_bytes: int
@@ -215,7 +217,7 @@ class _Unblocked:
         return axis, box[axis], self.shape[axis] // self.plan.groups * self.plan.merged
 
     def _copy_sets(self, result: Array, box: Box, sets: slice) -> None:
-        """Small groups, as depthwise weights have, share their fractals: read those only once."""
+        """Copy whole sets of groups, reading once the fractals that small groups share."""
         axis, side, per_set = self._sets(box)
         held, first = self.stored((sets, *whole(self.plan.lengths[1:]))), sets.start * per_set
         low, high = max(first, side.start), min(sets.stop * per_set, side.stop)

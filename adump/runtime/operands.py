@@ -17,8 +17,8 @@ _INPUT, _OUTPUT = TensorType.INPUT, TensorType.OUTPUT
 _NUMBERS = int | float | complex | np.number | np.bool_
 
 
-class Origin(NamedTuple):
-    """The making of one array or number."""
+class Produced(NamedTuple):
+    """An array or number that a node produced. `identity` is its `id()`."""
 
     identity: int
     node: str
@@ -41,8 +41,8 @@ class Operands:
         self._inputs: list[tuple[Shape, Batch | None]] = []
         self._declared: list[int] = []  # where the outputs that were passed in are
 
-    def add_made(self, name: str, value: Any, offset: int, origins: Sequence[Origin]) -> None:
-        """What another node returned."""
+    def add_made(self, name: str, value: Any, offset: int, origins: Sequence[Produced]) -> None:
+        """Add an argument that another node returned."""
         remaining = iter(origins)
 
         def refer(leaf: Any) -> Any:
@@ -61,20 +61,20 @@ class Operands:
     def add_given(
         self, name: str, value: Any, offset: int, batch: Batch | None, attrs: Mapping[str, Any]
     ) -> None:
-        """One of the graph's inputs."""
+        """Add an argument that is one of the graph's inputs."""
         if _is_data(value):
             self.arguments[name] = self._add(name, value, offset, batch, attrs)
         else:
             self.add_constant(name, value, offset)
 
     def add_constant(self, name: str, value: Any, offset: int = 0) -> None:
-        """A value of which only the arrays are tensors."""
+        """Add an argument whose arrays are recorded as tensors, and whose numbers are not."""
         self.arguments[name] = _mapped(
             lambda leaf: self._add(name, leaf, offset) if adapters.is_tensor(leaf) else leaf, value
         )
 
-    def add_output(self, node: str, value: Any, offset: int) -> list[Origin]:
-        """One of the values that the kernel returned."""
+    def add_output(self, node: str, value: Any, offset: int) -> list[Produced]:
+        """Add one of the values that the kernel returned."""
         origins = []
 
         def add(leaf: Any) -> None:
@@ -87,7 +87,7 @@ class Operands:
                 self.tensors.append(
                     self._labelled(TensorInfo(_array(leaf), _OUTPUT, args_offset=offset))
                 )
-            origins.append(Origin(id(leaf), node, slot, self._batch_of(leaf)))
+            origins.append(Produced(id(leaf), node, slot, self._batch_of(leaf)))
 
         _mapped(add, value)
         return origins
@@ -135,8 +135,8 @@ def _inherited_batch(
 ) -> Batch | None:
     """The batch of the input whose batch axis the output still has.
 
-    A diff leaves padding out, so a wrong guess could hide a fault. Unless the node vouches for its
-    rows (`batched`), padding is not claimed where some other axis has the batch's length.
+    A diff ignores padding rows, so a wrong guess could hide a fault. Unless the node is declared
+    `batched`, no rows are marked as padding if another axis has the batch's length too.
     """
     fitting = [
         (batch, shape[batch.axis])

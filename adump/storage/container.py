@@ -16,7 +16,7 @@ from adump.model.digests import Bytes
 from adump.model.dtypes import DType
 from adump.storage import files, header
 
-# What HDF5 may still add when it closes, and the records of operators that are under way.
+# Room for what HDF5 adds on closing, and for the records of operators that are still running.
 _SLACK_BYTES = 16 << 10
 
 
@@ -24,9 +24,9 @@ class BudgetSpent(Exception):
     """The file would outgrow `max_bytes`."""
 
 
-class _Shield:
-    """The file as HDF5 sees it. A failed write inside HDF5 can crash the interpreter, so it is
-    told that all went well, and the error is raised once HDF5 has returned."""
+class _ErrorDeferringFile:
+    """The file object that HDF5 writes to. A failed write can make HDF5 crash the interpreter, so
+    every write reports success, and the error is raised once HDF5 has returned."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -64,7 +64,7 @@ class _Shield:
 
 
 def _close_quietly(h5: h5py.File) -> None:
-    # Left open, HDF5 would call the shield after Python has gone.
+    # Left open, HDF5 would write to the file after Python has gone.
     with contextlib.suppress(Exception):
         h5.close()
 
@@ -73,13 +73,13 @@ class Container:
     def __init__(self, path: Path, overwrite: bool, max_bytes: int | None) -> None:
         self.fd = files.create(path, overwrite)
         self.max_bytes = max_bytes
-        self.owed = 0  # what the tables will take
+        self.owed = 0  # bytes set aside for the tables that closing writes
         self.extents = array("Q")  # the address and size of everything reserved
         self._end = header.USER_BLOCK_BYTES
-        self._shield = _Shield(self.fd)
-        self._shield._attempt(files.write_at, header.encode(header.Header()), 0)
+        self._file = _ErrorDeferringFile(self.fd)
+        self._file._attempt(files.write_at, header.encode(header.Header()), 0)
         self._h5 = h5py.File(
-            self._shield,
+            self._file,
             "w",
             userblock_size=header.USER_BLOCK_BYTES,
             libver=("v108", "v108"),
@@ -134,8 +134,8 @@ class Container:
         h5py.h5o.link(dataset, self._h5.id, name.encode())
 
     def _claim(self, address: int, size: int) -> None:
-        if self._shield.failure:
-            raise self._shield.failure
+        if self._file.failure:
+            raise self._file.failure
         self.extents.extend((address, size))
         self._end = max(self._end, address + size)
 
@@ -143,11 +143,11 @@ class Container:
         """Have HDF5 write its own structure."""
         self._h5.attrs["metadata"] = metadata.decode()
         self._h5.close()
-        if self._shield.failure:
-            raise self._shield.failure
+        if self._file.failure:
+            raise self._file.failure
 
     def disown(self) -> None:
-        """In a forked child: whatever this process still writes goes nowhere."""
+        """In a forked child: redirect all further writes to /dev/null."""
         nowhere = os.open(os.devnull, os.O_RDWR)
         os.dup2(nowhere, self.fd, inheritable=False)
         os.close(nowhere)

@@ -1,4 +1,4 @@
-"""Reading one dump, closed or not, by plain reads alone: the HDF5 library never sees the file."""
+"""Reading one dump, closed or not, with plain file reads and without the HDF5 library."""
 
 import math
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from adump.model.blocks import c_strides, memory_order
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Operators, Use
 from adump.model.errors import AdumpError, DamageError
-from adump.model.limits import MAX_BROADCAST_ELEMENTS
+from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_ELEMENTS
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.sources import Source, StridedSource
@@ -28,7 +28,7 @@ R = TypeVar("R", Begin, End, Metadata)
 
 
 class StoredDump(Dump):
-    """A dump in adump's own format. `salvage` admits a closed file that has lost its end."""
+    """A dump in adump's own format. With `salvage`, a truncated file is opened too."""
 
     def __init__(self, path: Path, salvage: bool = False) -> None:
         self.file = InputFile(path)
@@ -52,7 +52,7 @@ class StoredDump(Dump):
             self._built = self._build(problems)
             self.table = tables.join(tables.OPERATORS, self._built.operators())
             metadata = self._built.metadata
-        self._size = self.file.size  # by now it holds all that the table names
+        self._size = self.file.size  # read after the table, since a live file keeps growing
         try:
             metadata = values.decode_all(metadata)
         except AdumpError as error:
@@ -218,7 +218,7 @@ class StoredDump(Dump):
                     count *= record.shape[axis]
         if size > max(count, MAX_BROADCAST_ELEMENTS):
             raise DamageError(f"a tensor is broadcast past {MAX_BROADCAST_ELEMENTS:,} elements")
-        if math.prod(filter(None, record.shape)) >> 56:
+        if math.prod(filter(None, record.shape)) > MAX_ELEMENTS:
             raise DamageError("a tensor has an impossible shape")
         owner = f"{record.role.word} {record.slot} of op {op}"
         blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)

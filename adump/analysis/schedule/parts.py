@@ -35,7 +35,7 @@ class DumpHandle:
         return self._dump or _opened(self)
 
     def reopened(self) -> contextlib.AbstractContextManager[Dump]:
-        """For use after the diff, by when a dump from a file has been closed."""
+        """Open the dump again, for use after the diff has closed it."""
         if self.options:
             return open_dump(self.path, **self.options)
         return contextlib.nullcontext(self.dump)
@@ -63,9 +63,8 @@ def rank_parts(dump: Dump) -> list[RankPart]:
     if (parts := dump.parts()) != [dump]:
         found, offset = [], 0
         for part in parts:
-            found.append(
-                RankPart(DumpHandle(part), part.metadata["rank"], range(len(part.ops)), offset)
-            )
+            indices = range(len(part.ops))
+            found.append(RankPart(DumpHandle(part), part.metadata["rank"], indices, offset))
             offset += len(part.ops)
         return found
     handle = DumpHandle(dump)

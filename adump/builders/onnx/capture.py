@@ -10,7 +10,7 @@ import numpy as np
 from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.model.errors import AdumpError
-from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
+from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo, call_info
 from adump.model.records import TensorType
 from adump.model.values import Opaque, TensorRef
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class OnnxRun:
-    """One run of a model. Making it checks the model, the provider and the inputs."""
+    """One run of a model. The constructor checks the model, the provider and the inputs."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class OnnxRun:
         }
 
     def record(self, recorder: Recorder) -> None:
-        """Run every node. One that fails is recorded so, and ends the run with an `AdumpError`."""
+        """Run every node. A node that fails is recorded as failed, and raises an `AdumpError`."""
         from adump.builders.onnx.model import needs
         from adump.builders.onnx.session import reason
 
@@ -119,9 +119,7 @@ class OnnxRun:
         # Exporters name a node by the modules around it: /encoder/layer.0/MatMul.
         module = node.name.rpartition("/")[0].strip("/").replace("/", ".")
         details = OperatorDetails(module=module, context={"onnx": about})
-        return OperatorInfo(
-            node.op_type, _name(node), True, None, tuple(tensors), (), {}, arguments, details
-        )
+        return call_info(node.op_type, _name(node), tensors, arguments, details)
 
 
 def _name(node: "NodeProto") -> str:

@@ -1,4 +1,4 @@
-"""Which module is running, and modules as operators."""
+"""Tracking which PyTorch module is running, and recording module calls as operators."""
 
 import sys
 import threading
@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from adump.builders.calls import split_arguments
 from adump.builders.launch import call_site
 from adump.builders.recorder import Recorder
-from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo
-from adump.model.records import CallSite, TensorType
+from adump.model.info import OperatorDetails, call_info
+from adump.model.records import CallSite
 from adump.model.values import leaves
 
 MODULE_TYPE = "Module"
@@ -40,7 +40,7 @@ def in_loader_worker() -> bool:
 
 
 class ModulePaths:
-    """Names modules as the outermost one's `named_modules` does; that one goes by its class."""
+    """Names modules by their path in the outermost module, which is named after its class."""
 
     def __init__(self) -> None:
         self._paths: Any = WeakIdKeyDictionary()
@@ -98,20 +98,19 @@ def recording(recorder: Recorder) -> AbstractContextManager[None]:
     ) -> Any:
         if in_loader_worker() or not recorder.wants(MODULE_TYPE, path):
             return run()
-        # By position and under one type, so that another implementation of the module pairs up.
+        # Positional names and a single type let a diff pair two implementations of a module.
         given = {f"args[{position}]": value for position, value in enumerate(args)} | kwargs
         state = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         given |= {f"self.{name}": value for name, value in state}
         tensors, arguments = split_arguments(given, {})
         context = {"class": type(module).__qualname__}
         details = OperatorDetails(module=path, call_site=user_line(), context=context)
-        info = OperatorInfo(MODULE_TYPE, path, True, None, tensors, (), {}, arguments, details)
-        with recorder.op(info) as launch:
+        with recorder.op(call_info(MODULE_TYPE, path, tensors, arguments, details)) as launch:
             result = run()
             try:
                 for leaf in leaves(result):
                     if isinstance(leaf, torch.Tensor):
-                        launch.add(TensorInfo(leaf, TensorType.OUTPUT))
+                        launch.output(leaf)
             except RecursionError as error:
                 launch.notes += (f"part of the result was not stored: {error}",)
         return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from adump.kernels.resizing.plan import CROP, Axis, Convention
+from adump.kernels.resizing.plan import Axis, Convention
 from adump.model.dtypes import Array
 
 SINGLE = 2.0**-24
@@ -24,7 +24,7 @@ def coordinates(convention: Convention, axis: Axis, rows: slice) -> Array:
 def rounded_coordinates(convention: Convention, axis: Axis, rows: slice) -> Iterator[Array]:
     """The same coordinates by each usual order of arithmetic, in float32 and in float64.
 
-    Where all of them fall on one side of a tie, rounding is no excuse for the other side.
+    If all of them fall on one side of a tie, the other side cannot be a rounding error.
     """
     shift, (up, down), offset = _line(convention, axis)
     fractions = [(up, down)]
@@ -81,8 +81,7 @@ def _line(convention: Convention, axis: Axis) -> tuple[float, tuple[float, float
 
 def outside(convention: Convention, axis: Axis, at: Array) -> Array:
     """Which coordinates give `extrapolation_value`."""
-    crops = convention.coordinate_transformation_mode == CROP
-    return np.asarray(((at < 0) | (at > axis.source - 1)) & crops)
+    return np.asarray(((at < 0) | (at > axis.source - 1)) & convention.crops)
 
 
 def nearest(convention: Convention, axis: Axis, at: Array) -> Array:

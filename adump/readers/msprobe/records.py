@@ -22,6 +22,7 @@ from adump.readers import payloads
 from adump.readers.arrays import npy
 from adump.readers.cann import types as cann_types
 from adump.readers.folders import is_inside
+from adump.readers.payloads import MOST_DAMAGE
 
 _CALL_KEYS = {"input_args", "input_kwargs", "input", "output"}
 
@@ -48,8 +49,8 @@ def read_record(op: Operator, record: Any, folder: Path) -> Operator:
             key = f"parameters.{name}" if name in arguments else name
             arguments[key] = reader.value(value, TensorType.INPUT, name)
     returned = list(leaves(reader.value(record.get("output"), TensorType.OUTPUT, "")))
-    # A diff compares arguments, and so sees a branch that went the other way. Numbers that come
-    # with tensors are left out: they are random seeds and the like.
+    # Storing returned integers as an argument lets a diff see that a branch went the other way.
+    # Numbers that are returned with tensors are left out: they are random seeds and the like.
     if returned and all(isinstance(value, int) for value in returned):
         arguments["returned"] = returned[0] if len(returned) == 1 else returned
     plain = [value for value in returned if value is not None and not isinstance(value, TensorRef)]
@@ -65,7 +66,9 @@ class _Reader:
 
     def finish(self, op: Operator) -> Operator:
         inputs, outputs = map(tuple, self._tensors)
-        return replace(op, inputs=inputs, outputs=outputs, damage="; ".join(self._damage[:8]))
+        return replace(
+            op, inputs=inputs, outputs=outputs, damage="; ".join(self._damage[:MOST_DAMAGE])
+        )
 
     def value(self, entry: Any, role: TensorType, name: str, depth: int = 0) -> Any:
         """The plain value that `entry` describes, with a reference in place of each tensor."""
@@ -128,14 +131,14 @@ class _Reader:
 
 
 def _statistics(entry: dict[str, Any]) -> Statistics | None:
-    """msprobe's figures take in NaN and infinities, and it does not count them."""
+    """msprobe's statistics include NaN and infinities, and have no counts of them."""
     low, high, mean, norm = (_number(entry.get(key)) for key in ("Min", "Max", "Mean", "Norm"))
     if (low, high, mean, norm) == (None,) * 4:
         return None
     if low is None or high is None or math.isnan(low) or math.isnan(high):
         return Statistics(low, high, mean, norm)
     posinf, neginf = (None if high == math.inf else 0), (None if low == -math.inf else 0)
-    return Statistics(low, high, mean, norm, 0, posinf, neginf)
+    return Statistics(low, high, mean, norm, nan=0, posinf=posinf, neginf=neginf)
 
 
 def _number(value: Any) -> int | float | None:
