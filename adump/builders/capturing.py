@@ -12,7 +12,7 @@ from adump.model import extensions
 from adump.model.errors import AdumpError, invalid
 from adump.model.frameworks import frameworks as framework_table
 from adump.model.selection import Numbers, Patterns
-from adump.model.validation import choice, integer
+from adump.model.validation import integer, member
 
 DEFAULT_LAST = 32
 DEFAULT_MEMORY = 256 << 20
@@ -40,14 +40,13 @@ def capture(
 ) -> Recorder:
     """Start recording into `path`, in which {rank} and {pid} are filled in.
 
-    `mode` is "full", "statistics", "exceptions" or "flight"; `last` implies the last of these.
-    `memory` caps what the flight recorder and the exception registry each keep alive.
-    `names`, `types`, `steps` and `ranks` filter operators, and `tensors` ("inputs" or "outputs")
-    their data. docs/capture.md has the details.
-    `torch=True` records every PyTorch operator, and `torch="modules"` every module call.
-    `frameworks` names those that other packages add, whose operators are then recorded too.
+    `mode` is "full", "statistics", "exceptions" or "flight"; `last` implies "flight". `memory` caps
+    the bytes that the flight recorder and the exception registry each keep alive. `names`, `types`,
+    `steps` and `ranks` choose the operators to record, and `tensors` ("inputs" or "outputs") whose
+    data to keep. `torch=True` records every PyTorch operator, and `torch="modules"` every module
+    call. `frameworks` names plug-in frameworks to record as well. docs/capture.md has the details.
     """
-    chosen = choice("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
+    chosen = member("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
         raise invalid("mode", mode, '"flight" when `last` is given')
     if rank is None:
@@ -62,7 +61,7 @@ def capture(
         types=None if types is None else Patterns("types", types),
         steps=None if steps is None else Numbers("steps", steps),
         ranks=None if ranks is None else Numbers("ranks", ranks),
-        tensors=choice("tensors", tensors, Sides),
+        tensors=member("tensors", tensors, Sides),
         poison=bool(poison),
         sync=bool(sync),
         max_bytes=None if max_bytes is None else integer("max_bytes", max_bytes, 0),
@@ -70,7 +69,7 @@ def capture(
     )
     if torch not in list(_TORCH):
         raise invalid("torch", torch, 'True, False or "modules"')
-    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # a refusal leaves no file
+    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # before a file is made
     recorder = Recorder(settings)
     for recording in hooks:
         recorder.hooks.enter_context(recording(recorder))

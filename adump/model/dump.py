@@ -1,4 +1,4 @@
-"""What every source is read as."""
+"""`Dump`: the recorded operators of a run, whatever format they were read from."""
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,6 +13,10 @@ from adump.model.records import TensorType
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_MOST_SEARCHED = 10_000  # operators whose names are searched for a near match
+_MOST_LISTED = 8  # indices in an error message
 
 
 class Operators(Sequence[Operator]):
@@ -44,7 +48,7 @@ class Operators(Sequence[Operator]):
 
 
 class Use(NamedTuple):
-    """One operator's reading or writing of some content."""
+    """One place where an operator reads or writes a tensor."""
 
     op: int
     type: TensorType
@@ -63,11 +67,11 @@ class Dump:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     problems: Sequence[str] = ()  # damage found on opening; the rest is readable
     incomplete: str = ""  # why the dump may lack part of the run
-    stopped: bool = False  # whether capture gave up while the program went on
+    stopped: bool = False  # whether capture stopped early while the program continued
     options: Mapping[str, Any] = field(default_factory=dict)  # what it was opened with
 
     def close(self) -> None:
-        """Let go of the dump's files."""
+        """Close the dump's files."""
 
     def __enter__(self) -> Self:
         return self
@@ -104,12 +108,13 @@ class Dump:
             span = f"its indices are 0 to {len(self.ops) - 1}" if self.ops else "it has none"
             raise AdumpError(f"{self.path} has no operator {key}: {span}")
         if not found:
-            near = suggestion(str(key), {op.name for op in self.ops[:10_000]})
+            near = suggestion(str(key), {op.name for op in self.ops[:_MOST_SEARCHED]})
             raise AdumpError(
                 f"{self.path} has no operator named {key!r}.{near or ' `adump ls` lists them.'}"
             )
         if len(found) > 1:
-            some = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+            some = ", ".join(map(str, found[:_MOST_LISTED]))
+            some += ", ..." if len(found) > _MOST_LISTED else ""
             raise AdumpError(
                 f"{self.path} has {len(found)} operators named {key!r}; give an index: {some}"
             )

@@ -1,8 +1,9 @@
 """The errors and warnings that adump raises on purpose."""
 
+import contextlib
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from adump.model.codes import INVALID_PARAMETER
 
@@ -22,11 +23,11 @@ class DamageError(AdumpError):
 
 
 class AdumpWarning(UserWarning):
-    """The program can go on, but its dump or result is not what the user may expect."""
+    """The program can continue, but its dump or result may not be what the user expects."""
 
 
 class Caveat(str):
-    """A note that weakens a match. A diff's summary counts these, and shows no other notes."""
+    """A note that makes a match less certain. A diff's summary counts only notes of this type."""
 
 
 def invalid(field: str, value: object, allowed: str) -> AdumpError:
@@ -38,6 +39,20 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A ' Did you mean ...?' sentence to append to a message, or nothing."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def return_code(error: BaseException) -> int:
+    """CANN's code for an error, or 0 if it has none."""
+    return (error.code or 0) if isinstance(error, AdumpError) else 0
+
+
+@contextlib.contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Add the message of an `AdumpError` to `problems`, and continue after the block."""
+    try:
+        yield
+    except AdumpError as error:
+        problems.append(str(error))
 
 
 def warn(message: str) -> None:

@@ -12,6 +12,7 @@ from adump.runtime.messages import INT64_MAX
 from adump.runtime.nodes import merge
 
 OUTSIDE = -1  # the producer of a graph's inputs
+_MOST_SEARCHED = 10_000  # names that are searched for a near match
 
 
 class Plan:
@@ -65,7 +66,7 @@ class Plan:
                     self.switches.setdefault(name, []).append(node.name)
 
     def _link(self, places: list[int]) -> bool:
-        """Fill the watchers. True if each node was added after its sources, so that none loop."""
+        """Fill the watchers. Return True if every edge points forward, which rules out a cycle."""
         producers, watchers, switches, forward = self.producers, self.watchers, self.switches, True
         for number, node in enumerate(self.nodes):
             count, from_outside = 0, False
@@ -91,8 +92,9 @@ class Plan:
             self._refuse(f"its nodes form a cycle, {' -> '.join(shown)}; remove one of these edges")
 
     def _missing(self, who: str, name: str) -> NoReturn:
-        near = suggestion(name, list(self.producers)[-10_000:]) or " Add it with input() or add()."
-        self._refuse(f"{who} {name!r}, which the graph lacks.{near}")
+        near = suggestion(name, list(self.producers)[-_MOST_SEARCHED:])
+        hint = near or " Add it with input() or add()."
+        self._refuse(f"{who} {name!r}, which the graph lacks.{hint}")
 
     def _refuse(self, why: str) -> NoReturn:
         raise AdumpError(f"graph {self.name!r}: {why}", INVALID_PARAMETER) from None

@@ -31,7 +31,7 @@ def own_kernel(op: Operator) -> Callable[..., Any] | None:
 
 
 def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) -> Operator:
-    """`op` with what `kernel` makes of its inputs."""
+    """`op` with the results of running `kernel` on its inputs."""
     arrays = [tensor.numpy().copy("K") for tensor in op.inputs]
     scalars = context(op, "scalars", list, [])
     inputs = [
@@ -89,9 +89,8 @@ def with_reference(op: Operator, reference: Reference) -> Operator:
         elif old is None:  # it failed before it had any output
             outputs.append(_output(op, position, _rounded(entry.values.numpy(), floating)))
         elif old in op.outputs:
-            outputs[op.outputs.index(old)] = holding(
-                old, _rounded(entry.values.numpy(), [old.dtype])
-            )
+            rounded = _rounded(entry.values.numpy(), [old.dtype])
+            outputs[op.outputs.index(old)] = holding(old, rounded)
         else:
             after[old.index] = holding(old, _rounded(entry.values.numpy(), [old.dtype]))
     inputs = tuple(replace(t, after=after.get(t.index)) for t in op.inputs)
@@ -99,7 +98,7 @@ def with_reference(op: Operator, reference: Reference) -> Operator:
 
 
 def holding(tensor: Tensor, array: Array) -> Tensor:
-    """`tensor`'s description around other values."""
+    """A tensor with the metadata of `tensor` and the values of `array`."""
     kept = {"axes": tensor.axes, "batch": tensor.batch} if array.shape == tensor.shape else {}
     return replace(
         Tensor.of(array, **kept),
@@ -115,7 +114,7 @@ def holding(tensor: Tensor, array: Array) -> Tensor:
 
 
 def emptied(tensor: Tensor, why: str) -> Tensor:
-    """`tensor`'s description alone."""
+    """`tensor` without its data, and with `why` as its note."""
     blank: dict[str, Any] = dict.fromkeys(("source", "stored", "after", "layout", "strides"))
     return replace(tensor, **blank, digest="", recorded_statistics=None, poisoned=False, note=why)
 
@@ -142,9 +141,9 @@ def _rounded(values: Array, candidates: Sequence[dtypes.DType]) -> Array:
 
 
 def _output(op: Operator, slot: int, array: Array) -> Tensor:
-    return (
-        holding(op.outputs[slot], array) if slot < len(op.outputs) else Tensor.of(array, index=slot)
-    )
+    if slot < len(op.outputs):
+        return holding(op.outputs[slot], array)
+    return Tensor.of(array, index=slot)
 
 
 def _with_after(tensor: Tensor, array: Array) -> Tensor:

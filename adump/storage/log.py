@@ -1,7 +1,7 @@
 """The log: checksummed frames in a chain of segments.
 
 A segment starts and ends with a link to the next one. A frame is a head, the bytes of small
-tensors, and a record; it goes out in one write, so the record's checksum vouches for all of it.
+tensors, and a record. It is written in one call, so a valid record means that all of it is there.
 """
 
 import os
@@ -28,6 +28,7 @@ _HEAD_BYTES = _HEAD.size
 _SMALLEST_SEGMENT = 16 << 10
 _LARGEST_SEGMENT = 8 << 20  # unless one record needs more
 _SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
+_MOST_REHASHING = 8  # times a segment's size that the search for a valid frame may checksum
 
 
 class RecordTooLarge(AdumpError):
@@ -67,7 +68,7 @@ class LogWriter:
 
     def _write(self, body: bytes) -> int:
         at, held = self._at, self._held
-        # Seeded by its address, a frame inside a tensor's data can never pass for one of ours.
+        # The address seeds the checksum, so a frame inside a tensor's data is never taken as real.
         checksum = xxh3_64_intdigest(body, at)
         held[0] = _HEAD.pack(_MAGIC, self._free - at - _HEAD_BYTES, len(body), checksum)
         frame = b"".join([*held, body])
@@ -95,9 +96,6 @@ class LogWriter:
         self._total += size
         self._at, self._limit = address + _LINK.size, address + size - _LINK.size
         self._free = self._at + _HEAD_BYTES
-
-    def sync(self) -> None:
-        os.fsync(self._fd)
 
 
 def read_record(file: InputFile, address: int) -> Record:
@@ -135,7 +133,7 @@ def scan(
             problems.append(f"a link of the log segment at byte {address:,} is damaged")
         start = address + _LINK.size
         content = file.read(start, size - 2 * _LINK.size).rstrip(b"\0")
-        if last:  # Writes go in order, so whatever precedes a byte once seen is there by now.
+        if last:  # Read again: a live writer has by now finished all bytes before the last seen.
             content = file.read(start, len(content))
         yield from _frames(content, start, problems, last)
 
@@ -153,7 +151,7 @@ def _frames(
     at, used, damage = 0, len(content), None
     content += bytes(_HEAD_BYTES)
     # Each false frame costs a checksum, and a crafted file could be nothing but false frames.
-    patience = 8 * used
+    patience = _MOST_REHASHING * used
     while 0 <= at < used and patience > 0:
         magic, data_length, length, checksum = _HEAD.unpack_from(content, at)
         end = at + _HEAD_BYTES + data_length + length

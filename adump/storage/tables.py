@@ -1,4 +1,4 @@
-"""The operator and tensor tables, built from records for closing and for reading alike."""
+"""The operator and tensor tables. Closing a dump builds them, as does reading an unclosed one."""
 
 import struct
 from array import array
@@ -36,8 +36,9 @@ TENSORS: Columns = {
 EXTENTS: Columns = {"address": "<u8", "size": "<u8"}
 OWN_DATASET, NO_DATA = -1, -2  # values of `segment`
 
-_LONGEST_TEXT = 128  # a record keeps the rest
+_LONGEST_TEXT = 128  # bytes; the log has the full text
 _BATCH_ROWS = 1 << 15
+_SMALLEST_FRAME_BYTES = 32  # bounds how many operators can precede an address
 _STATUSES = list(Status)
 _UNFINISHED, _FAILED = _STATUSES.index(Status.UNFINISHED), _STATUSES.index(Status.FAILED)
 _pack_row = struct.Struct("<qI?q32s").pack
@@ -72,14 +73,15 @@ class Tables:
 
     @classmethod
     def of(cls, log: Iterable[tuple[int, Record]], problems: list[str]) -> "Tables":
-        """The tables of a log that may have lost records, or hold ones that make no sense."""
+        """Build the tables from a log, which may have missing or invalid records."""
         tables = cls()
         for address, record in log:
             if isinstance(record, Metadata):
                 tables.metadata.update(record.values)
                 continue
             ended = isinstance(record, End)
-            if record.op > address // 32 or (record.op < len(tables._names) and not ended):
+            repeated = record.op < len(tables._names) and not ended
+            if record.op > address // _SMALLEST_FRAME_BYTES or repeated:
                 problems.append(f"the record at byte {address:,} names an impossible operator")
                 continue
             while len(tables._names) < record.op + ended:  # operators whose `Begin` is lost
@@ -88,7 +90,7 @@ class Tables:
         return tables
 
     def add(self, address: int, record: Begin | End) -> None:
-        """Take in the next operator's `Begin`, or an earlier one's `End` or `Report`."""
+        """Add the next operator's `Begin`, or an earlier one's `End` or `Report`."""
         op, numbers, forms = record.op, self._numbers, self._forms
         time = -1 if record.time is None else record.time
         ended = isinstance(record, End)
@@ -169,7 +171,7 @@ def _describe(
         "role": role.word,
         "slot": slot,
         "name": cell(name),
-        "dtype": cell(">" * big + dtype),
+        "dtype": cell(f">{dtype}" if big else dtype),
         "shape": str(list(shape)).encode(),
         "strides": str(list(steps or c_strides(shape))).encode(),
     }

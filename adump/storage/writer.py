@@ -79,8 +79,8 @@ class Writer:
         """Write a record. A `Begin` must carry `count` as its index."""
         begins = type(record) is Begin
         if self._container.max_bytes is not None:
-            rows = begins * _OPERATOR_ROW_BYTES + len(record.tensors) * _TENSOR_ROW_BYTES
-            self._container.owed += rows
+            self._container.owed += _OPERATOR_ROW_BYTES if begins else 0
+            self._container.owed += len(record.tensors) * _TENSOR_ROW_BYTES
             if begins and self._container.room < 0:
                 raise BudgetSpent
         if self._broken:
@@ -88,28 +88,27 @@ class Writer:
         self._tables.add(self._log.append(record), record)
         self.count += begins
         if self._sync:
-            self._log.sync()
+            os.fsync(self._container.fd)
 
     def stop(self, reason: str, *, broken: bool) -> None:
-        """Mark the dump as given up. After a failed write (`broken`) it takes no more records."""
+        """Mark the capture as stopped. After a failed write (`broken`), drop further records."""
         self._broken = broken
-        self._header.stopped = True
-        self.mark_incomplete(reason)
+        self.mark_incomplete(reason, stopped=True)
 
     def mark_incomplete(self, reason: str, *, stopped: bool = False) -> None:
         self._header.incomplete = reason
         self._header.stopped |= stopped
-        with contextlib.suppress(OSError):  # the dump then stays unclosed, which says as much
+        with contextlib.suppress(OSError):  # an unclosed dump reads as incomplete anyway
             self._write_header()
 
     def close(self) -> None:
-        """Write the tables, which makes the file plain HDF5. After a failed write, only let go."""
+        """Write the tables, which makes the file plain HDF5. After a failed write, just close."""
         try:
             if not self._broken:
                 self.blobs.forget()
                 self._header.closed = self._finish()
                 if self._sync:
-                    self._log.sync()
+                    os.fsync(self._container.fd)
                 self._write_header()
         finally:
             self._container.close()
@@ -131,7 +130,7 @@ class Writer:
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
 
-        def extents() -> Iterator[Array]:  # read late, so as to list the table itself
+        def extents() -> Iterator[Array]:  # lazy, so that the table lists its own extent
             yield np.array(self._container.extents, "<u8")
 
         count = len(self._container.extents) // 2 + 1

@@ -20,7 +20,13 @@ from adump.builders.torch import collectives
 from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
 from adump.builders.torch.schema import Schema, named_leaves, schema_of
 from adump.model import torch_adapter
-from adump.model.info import Keep, OperatorDetails, OperatorInfo, TensorDetails, TensorInfo
+from adump.model.info import (
+    Keep,
+    OperatorDetails,
+    TensorDetails,
+    TensorInfo,
+    call_info,
+)
 from adump.model.records import CallSite, TensorType
 from adump.model.traits import Traits
 from adump.model.values import leaves, map_leaves
@@ -42,28 +48,28 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"}
 def recording(recorder: Recorder) -> Iterator[None]:
     """Record this thread's operators, and their backward passes, until the capture closes."""
     paths = ModulePaths()
-    mode = _Mode(recorder, paths)
+    mode = _RecordingMode(recorder, paths)
     mode.__enter__()  # type: ignore[no-untyped-call]
     try:
         with paths.following():
             yield
     finally:
-        # Closed from another thread or under a later mode, it stays and lets everything through.
+        # The mode cannot be removed from another thread or below a later mode; it just goes idle.
         mode.closed = True
-        while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _Mode):
+        while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _RecordingMode):
             if not top.closed:
                 break
             top.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
-class _Mode(_python_dispatch.TorchDispatchMode):
+class _RecordingMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder, paths: ModulePaths) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.closed = False
         self._recorder = recorder
-        self._origins = _Origins(paths)
+        self._sites = _CallSites(paths)
         self._unwritten = _Unwritten()
 
     def __torch_dispatch__(
@@ -78,37 +84,36 @@ class _Mode(_python_dispatch.TorchDispatchMode):
         ):
             return func(*args, **kwargs)
         if any(map(torch_adapter.is_wrapper, types)):
-            return NotImplemented  # the subclass goes first, and its plain operators come back here
+            return NotImplemented  # the subclass then dispatches on its inner tensors
         if _is_composite(func) and _only_composite(func, args):
-            with self:  # inference mode leaves `linear` and the like whole
+            with self:  # inference mode does not decompose `linear` and the like
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         collective = func.namespace in collectives.NAMESPACES
         schema = collectives.collective_schema(func) if collective else schema_of(func)
-        module, site, backward = self._origins.now()
-        name = "/".join(filter(None, (module, "backward" * backward, schema.name)))
+        module, site, backward = self._sites.now()
+        name = "/".join(filter(None, (module, "backward" if backward else "", schema.name)))
         given = schema.bind(args, kwargs)
         if not self._recorder.wants(schema.type, name):
             returned = func(*args, **kwargs)
             self._unwritten.update(schema, given, returned)
             return returned
-        # A view runs no kernel, and what to keep of its base depends on the view.
+        # Run a view before recording it: its size decides whether its base is hashed.
         early = schema.view and not schema.mutated and func.namespace == "aten"
         returned = _attempt(func, args, kwargs) if early else None
         tensors, arguments = self._inputs(schema, given, returned)
         devices = list(dict.fromkeys(info.tensor.device for info in tensors))
         if isinstance(given.get("device"), torch.device):
             devices.insert(0, given["device"])
-        traits = Traits(schema.computes, schema.is_random(given), collective)
+        traits = Traits(schema.computes, random=schema.is_random(given), collective=collective)
         context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
         context |= traits.stored() | ({"backward": True} if backward else {})
         details = OperatorDetails(_precision(schema, tensors), module, site, context=context)
-        info = OperatorInfo(schema.type, name, True, None, tensors, (), {}, arguments, details)
-        with self._recorder.op(info) as launch:
+        with self._recorder.op(call_info(schema.type, name, tensors, arguments, details)) as launch:
             if returned is None:
                 returned = func(*args, **kwargs)
             final = not collective or collectives.finished(func, given, returned)
             if final and schema.computes:
-                for device in devices:  # so that a device's error is this operator's
+                for device in devices:  # so that a device error is raised in this operator
                     torch_adapter.synchronize(device)
             self._unwritten.update(schema, given, returned)
             self._add_outputs(launch, schema, given, returned, final)
@@ -154,7 +159,7 @@ class _Mode(_python_dispatch.TorchDispatchMode):
 
 
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A view, or None if it fails: it then fails again where that is recorded."""
+    """Run a view operator, or return None if it fails. It then fails again while recorded."""
     try:
         return func(*args, **kwargs)
     except Exception:
@@ -197,8 +202,9 @@ def _portable(value: Any) -> Any:
 
 def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
     """The lower precision that the program lets a float32 product use, such as cuDNN's TF32."""
-    kind = "matmul" if schema.base in _PRODUCTS else "conv" * ("convolution" in schema.base)
-    if not (kind and tensors and tensors[0].tensor.dtype is torch.float32):
+    kind = "conv" if "convolution" in schema.base else "matmul"
+    is_product = kind == "conv" or schema.base in _PRODUCTS
+    if not (is_product and tensors and tensors[0].tensor.dtype is torch.float32):
         return ""
     device, backends = tensors[0].tensor.device.type, torch.backends
     owner: Any = getattr(torch, device, None)
@@ -212,8 +218,8 @@ def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
     return "tf32" if allowed else ""
 
 
-class _Origins:
-    """Where an operator comes from. A backward one has the module and line of its forward one."""
+class _CallSites:
+    """Finds an operator's module and source line. A backward operator gets its forward one's."""
 
     def __init__(self, paths: ModulePaths) -> None:
         self._paths = paths
@@ -223,7 +229,7 @@ class _Origins:
     def now(self) -> tuple[str, CallSite | None, bool]:
         module, node = self._paths.current, torch._C._current_autograd_node()
         origin = None
-        if node is not None and not module:  # with a module, it is a checkpoint's second forward
+        if node is not None and not module:  # inside a module, a checkpoint is recomputing
             origin = self._nodes.get(node._sequence_nr())
         origin = origin or (module, user_line())
         # Autograd has numbered this operator's node already, if it has one.

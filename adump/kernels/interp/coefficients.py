@@ -1,4 +1,4 @@
-"""Coefficients that carry a channel from its reference symbols to the rest of a slot.
+"""Coefficients that interpolate a channel from its reference symbols to the rest of a slot.
 
 Each maker returns complex64 [batch, L, R] for R reference symbols at `positions`. The L target
 symbols are all the others of a 14-symbol slot, unless `symbols` names them.
@@ -15,12 +15,13 @@ from adump.model.errors import invalid
 from adump.model.validation import integer
 
 SYMBOL_SECONDS = 0.5e-3 / SLOT_SYMBOLS  # at a subcarrier spacing of 30 kHz
+_BESSEL_POINTS = 256
 
 
 def nearest_coefficients(
     positions: Sequence[int], batch: int = 1, *, symbols: Sequence[int] | None = None
 ) -> Array:
-    """Copy the nearest reference symbol; of two as near, the earlier."""
+    """Copy the nearest reference symbol, and the earlier one in a tie."""
     known, targets = _grid(positions, symbols)
     nearest = np.abs(targets[:, None] - known).argmin(axis=1)
     return _batched(np.eye(known.size)[nearest], batch)
@@ -74,7 +75,7 @@ def wiener_coefficients(
 
 def _bessel_j0(z: Array) -> Array:
     """Bessel's integral. Its integrand is periodic, so the midpoint rule is exact to rounding."""
-    angles = (np.arange(256) + 0.5) * np.pi / 256
+    angles = (np.arange(_BESSEL_POINTS) + 0.5) * np.pi / _BESSEL_POINTS
     values: Array = np.cos(z[..., None] * np.sin(angles)).mean(axis=-1)
     return values
 

@@ -28,7 +28,7 @@ _ATEN_NEAREST = {
     "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
     "nearest_exact": {"nearest_mode": "round_prefer_ceil"},
 }
-_LARGEST_BROADCAST = 1 << 26  # its size costs the dump nothing, and the reference its time
+_LARGEST_BROADCAST = 1 << 26  # elements; tiny in a dump, but slow for the reference
 _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 
@@ -98,9 +98,8 @@ def _own_arguments(op: Operator) -> dict[str, Any]:
 
 def _aten_plan(op: Operator, named: re.Match[str]) -> ResizePlan:
     x, arguments, rank = op.inputs[0], op.arguments, int(named["rank"])
-    if len(x.shape) != rank + 2 or not isinstance(
-        arguments.get("self", arguments.get("input")), TensorRef
-    ):
+    first = arguments.get("self", arguments.get("input"))
+    if len(x.shape) != rank + 2 or not isinstance(first, TensorRef):
         raise Unchecked(f"its input is not a tensor of rank {rank + 2}")
     corners, antialias = bool(arguments.get("align_corners")), bool(named["antialias"])
     given: dict[str, Any] = {"axes": list(range(2, rank + 2))}

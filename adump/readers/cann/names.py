@@ -1,4 +1,4 @@
-"""What CANN says only through the names of its files and folders."""
+"""Parsing CANN's file and folder names, which hold facts that the files themselves lack."""
 
 import csv
 import os
@@ -12,7 +12,7 @@ from adump.model.records import NO_ID
 from adump.readers.folders import is_inside
 from adump.readers.payloads import opened, parsing
 
-NANO = b"\x5a" * 4  # starts another container of CANN's, which is refused by name
+NANO = b"\x5a" * 4  # the signature of CANN's "nano" format, which adump does not read
 EXCEPTION_TYPE = "exception_info"
 OVERFLOW_TYPE = "Opdebug"
 
@@ -54,7 +54,7 @@ class FileName:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in a dump's tree a folder lies."""
+    """What a folder's path says about the dump files in it."""
 
     run: int = 0
     rank: int | None = None
@@ -74,9 +74,8 @@ def parse_name(name: str) -> FileName | None:
         return None
     parts = match.groupdict()
     keys = ("task", "stream", "context", "thread", "device")
-    task, stream, context, thread, device = (_id(parts.get(key)) for key in keys)
-    about = parts["type"], parts.get("name", "")
-    return FileName(*about, task, stream, context, thread, device, int(parts["time"]))
+    ids = {key: _id(parts.get(key)) for key in keys}
+    return FileName(parts["type"], parts.get("name", ""), **ids, time=int(parts["time"]))
 
 
 def place_of(folder: Path) -> Place:
@@ -87,7 +86,7 @@ def place_of(folder: Path) -> Place:
     device, above = _id(parts.get("device")), _RANK_FOLDER.match(text)
     rank = int(above["rank"]) if above else None if device == NO_ID else device
     run, step = (int(parts.get(key) or 0) for key in ("run", "step"))
-    return Place(run, rank, device, step, bool(exceptions))
+    return Place(run=run, rank=rank, device=device, step=step, exceptions=bool(exceptions))
 
 
 def read_mapping(folder: Path) -> dict[str, str]:
