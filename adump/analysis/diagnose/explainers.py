@@ -77,17 +77,24 @@ STAGES = (
     Stage(_output(unwritten.poisoned)),
     Stage(_output(unwritten.in_a_block)),
     Stage(_output(values.signs_and_parts, precision.rounded, unwritten.unchanged)),
-    Stage((*_output(values.out_of_range, values.scaled), *_call(arguments.misread), *_KINDS)),
+    Stage(
+        (
+            *_output(values.out_of_range, values.scaled),
+            *_call(arguments.misread),
+            *_KINDS,
+            *_call(input_values.fitted),
+        )
+    ),
     Stage(_output(values.step_after, values.offset, movement.transposed, tiles.not_interleaved)),
     Stage(_output(tiles.within_tiles, movement.moved)),
-    Stage(_call(input_values.mapped, input_values.narrowed, input_values.fitted, reads.broadcasts)),
+    Stage(_call(input_values.mapped, input_values.narrowed, reads.broadcasts)),
     Stage((*_output(stores.misplaced, carried.not_cleared), *_call(terms.weights, reads.layouts))),
     Stage(_call(integers.misread, extents.too_long, reads.strides, reads.indices)),
     Stage(_call(extents.too_short, extents.tiles_alone, reads.offsets, reads.slices)),
     Stage(_call(accumulators.narrow, accumulators.not_cleared, terms.flat_weights)),
     Stage(_call(traced.propose)),
     Stage(_call(reads.pitches)),
-    Stage(_call(normalisation.one_pass, scatter.races), last_resort=True),
+    Stage(_call(normalisation.one_pass, scatter.races, reads.signed_offsets), last_resort=True),
     Stage(_output(unwritten.anywhere), last_resort=True),
     Stage(_output(precision.noise), last_resort=True),
 )

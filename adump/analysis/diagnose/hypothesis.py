@@ -89,7 +89,8 @@ class Hypothesis(Generic[V]):
     kind: str
     text: str
     predict: Callable[[V], Array]
-    subject: str = ""  # two that fit are both told only if their kinds or subjects differ
+    subject: str = ""  # two that fit are both told if their subjects, or kinds and sources, differ
     freedom: float = 0.0  # the bits of it that were chosen to suit the data
     spare: float = 0.01  # the share of the wrong elements that it may miss
+    everywhere: bool = False  # it cannot have been made in only a part of the tensor
     bound: Source | None = None  # its own allowed error, where the reference knows one

@@ -79,11 +79,14 @@ def _behaviour(mismatch: Mismatch) -> tuple[str, str]:
             return f"{each} {found[0]}", found[1]
     size = f"{np.linalg.norm(error) / (np.linalg.norm(due) or 1):.2g} times the values' size"
     if abs(_correlation(got, due)) < _UNRELATED:
-        return "the wrong values are unrelated to the right ones, as if from other memory", ""
+        return "the wrong values are unrelated to the right ones, like stale memory", ""
     if error.dtype.kind == "f" and abs(np.sign(error).mean()) == 1:
         return f"every wrong value is too {'high' if error[0] > 0 else 'low'}", f", by {size}"
     if abs(_correlation(error, due)) < _UNRELATED:
-        return "something unrelated is added to the right values", f", of {size}"
+        return (
+            "something unrelated is added to the right values",
+            f", of {size}, like an output that was not cleared",
+        )
     return "the errors follow the values", f", at {size}"
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from adump.analysis.diagnose import budget as limits
 from adump.analysis.diagnose.budget import Budget, OutOfTime
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.explainers import STAGES, Explainer
-from adump.analysis.diagnose.fit import Fit, is_promising, measure, prediction
+from adump.analysis.diagnose.fit import NARROW_UNIT, Fit, is_promising, measure, prediction
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.windows import Windows
@@ -19,6 +21,8 @@ from adump.analysis.diagnose.windows import Windows
 _LEAST_EVIDENCE_BITS = 16.0
 _FEWEST_LOCAL = 16  # wrong elements, for a change that is made in only a part of the output
 _MOST_TOLD = 3
+_SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end the search
+_BLANKING = ("overflow", "masked row", "wrong epsilon", "lower precision")
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,17 @@ class Finding:
         return self.explainer.changes_call and self.fit.is_local(self.hypothesis.spare)
 
     @property
-    def doubt(self) -> int:
+    def doubt(self) -> float:
         """A cause that predicts every element goes before one that leaves some out."""
-        return self.is_local + (self.fit.claimed < self.fit.wrong)
+        return self.is_local + 1 - self.fit.claimed / self.fit.wrong
+
+    def repeats(self, other: "Finding") -> bool:
+        """Whether it would only say the same in other words."""
+        ours, theirs = self.hypothesis, other.hypothesis
+        if self.explainer is other.explainer:
+            wider = theirs.subject and theirs.subject in ours.subject.split(" and ")
+            return ours.subject == theirs.subject or bool(wider)
+        return ours.kind == theirs.kind
 
     @property
     def text(self) -> str:
@@ -82,7 +94,13 @@ class Search:
         return self._confirmed(found)
 
     def _settles(self, finding: Finding) -> bool:
-        return finding.fit.is_close(self.mismatch.unit) and not finding.is_local
+        fit = finding.fit
+        covers = fit.claimed >= _SETTLING_SHARE * fit.wrong
+        return covers and fit.is_close(self.mismatch.unit) and not finding.is_local
+
+    def _is_final(self, finding: Finding) -> bool:
+        """In a narrow type, a near miss can look close, so its rivals are still tested."""
+        return self._settles(finding) and not finding.doubt and self.mismatch.unit < NARROW_UNIT
 
     @cached_property
     def _call(self) -> Call | None:
@@ -99,7 +117,7 @@ class Search:
         settled = set()
         with contextlib.suppress(NoPrediction):
             for hypothesis in explainer.propose(view if explainer.changes_call else self.mismatch):
-                key = hypothesis.kind, hypothesis.subject
+                key = hypothesis.subject
                 if key in settled or (only and hypothesis.text != only):
                     continue
                 if explainer.changes_call:
@@ -113,18 +131,27 @@ class Search:
                     if only or (explainer.first_only and self._settles(finding)):
                         return
                     # A small window may not tell two sizes of tile apart, but the whole will.
-                    if self._settles(finding) and not finding.doubt and self._is_whole(view):
+                    if self._is_final(finding) and self._is_whole(view):
                         settled.add(key)
 
     def _is_whole(self, view: View) -> bool:
         return view.actual.size == self.mismatch.check.actual.size
 
+    @cached_property
+    def _is_blank(self) -> bool:
+        """Whether no element is finite, which almost any slip can bring about."""
+        return not np.isfinite(self.mismatch.view.actual).any()
+
     def _holds(self, finding: Finding) -> bool:
         fit, hypothesis = finding.fit, finding.hypothesis
         if not fit.holds(hypothesis.spare, self.mismatch.unit):
             return False
+        if hypothesis.everywhere and fit.is_local(hypothesis.spare):
+            return False
         if not finding.explainer.changes_call:
             return True
+        if self._is_blank and hypothesis.kind not in _BLANKING:
+            return False
         if finding.is_local:
             # Any input read as zero would explain a block of zeros.
             varied = self.mismatch.wrong.actual != self.mismatch.wrong.actual[0]
@@ -134,7 +161,7 @@ class Search:
 
     def _confirmed(self, found: list[Finding]) -> list[Finding]:
         """The best that also holds on the whole tensor, and those that fit as well."""
-        unit, kept = self.mismatch.unit, dict[tuple[str, str], Finding]()
+        unit, kept = self.mismatch.unit, list[Finding]()
         self.budget.restart()
         left = list(found)
         while left and not kept:
@@ -142,11 +169,11 @@ class Search:
             tied = [f for f in left if f.doubt == best.doubt and f.fit.ties_with(best.fit, unit)]
             left = [finding for finding in left if not any(finding is other for other in tied)]
             for finding in tied:
-                key = finding.hypothesis.kind, finding.hypothesis.subject
-                if key not in kept and len(kept) < _MOST_TOLD and (whole := self._whole(finding)):
-                    kept[key] = whole
-        least = min((finding.doubt for finding in kept.values()), default=0)
-        return [finding for finding in kept.values() if finding.doubt == least]
+                new = len(kept) < _MOST_TOLD and not any(map(finding.repeats, kept))
+                if new and (whole := self._whole(finding)):
+                    kept.append(whole)
+        least = min((finding.doubt for finding in kept), default=0)
+        return [finding for finding in kept if finding.doubt == least]
 
     def _whole(self, finding: Finding) -> Finding | None:
         """The finding with its fit on the whole tensor, if it holds there."""

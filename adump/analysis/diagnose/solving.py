@@ -62,7 +62,8 @@ def meaning(factor: float, sizes: list[int], precision: float) -> str:
     known = dict(_NAMED)
     for n in lengths:
         known |= {f"1/{n}: an extra division by {n}": 1 / n, f"{n}: a sum, not divided by {n}": n}
-        known |= {f"1/sqrt({n})": n**-0.5, f"sqrt({n})": n**0.5}
+        if n >= 8:
+            known |= {f"1/sqrt({n})": n**-0.5, f"sqrt({n})": n**0.5}
     for n in lengths:
         padded = [-(-n // tile) * tile for tile in (8, 16, 32, 64, 128, 256, 512, 1024)]
         known |= {f"{n}/{m}: divided by the padded length {m}, not {n}": n / m for m in padded}

@@ -5,7 +5,6 @@ import numpy as np
 from adump.model.dtypes import Array
 
 _MOST_RUNS = 5
-_SMALLEST_TILE = 4
 
 
 def listed(words: list[str], joint: str = "and") -> str:
@@ -46,8 +45,8 @@ def role(chosen: Array) -> str:
         if sizes:
             return f": the tail after the last full tile of {listed(sizes, 'or')}"
         return ": the loop stops early"
-    if start == 0 and stop % _SMALLEST_TILE == 0 and length - stop <= stop & -stop:
-        return ": only the last tile counts, as if each overwrote the one before"
+    if start == 0 and stop > 1 and length - stop <= stop & -stop:
+        return ": only the last step of the loop counts, as if each overwrote the one before"
     return ": the loop starts late" if start == 0 else ""
 
 

@@ -63,6 +63,8 @@ def _changed(call: Call, changes: dict[str, Any], freedom: float = 0) -> Hypothe
         kind, text = "mask ignored", "it matches attention without the causal mask"
     elif name in ("alpha", "beta") and value == 1:
         kind = f"{name} ignored"
+    elif name.endswith(("_idx", "_index")) and value == -1:
+        text += " (it is ignored)"
     elif isinstance(value, list | tuple) and list(value) == list(given[name])[::-1]:
         text += " (swapped)"
     elif type(value) is int and type(given[name]) is int and abs(value - given[name]) == 1:
@@ -111,7 +113,7 @@ def _others(name: str, value: Any, rank: int) -> list[Any]:
     if type(value) is float:
         return [1.0, 0.0, -value, -np.inf, np.inf]
     if type(value) is int:
-        near = [1, 0, -1, value - 1, value + 1, 2 * value, value // 2, -value]
+        near = [-1, 1, 0, value - 1, value + 1, 2 * value, value // 2, -value]
         if "dim" in name or "axis" in name:
             near = list(range(rank))
         return [n for n in dict.fromkeys(near) if n >= least or not least]

@@ -62,7 +62,10 @@ def _extended(operand: Operand, axis: int, length: int, fill: str) -> Loaded:
 
 
 def _cropped(call: Call, factor: float, result: Array) -> Array:
-    if result.ndim != len(call.shape):
+    if (
+        result.ndim != len(call.shape)
+        or np.count_nonzero(np.subtract(result.shape, call.shape)) > 1
+    ):
         raise NoPrediction
     return np.asarray(result[tuple(slice(0, n) for n in call.shape)] * factor)
 
@@ -81,11 +84,15 @@ def too_long(call: Call) -> Iterator[Hypothesis[Call]]:
         for length, tile in sorted(lengths.items()):
             extra = length - own
             lanes = f"{extra} lanes of padding" if extra > 1 else "one extra element"
-            up_to = f"{place} runs to {length}, not {own}"
+            up_to = f"the loop over {place} runs to {length}, not {own}"
             up_to += f" (whole tiles of {tile})" if tile and extra > 1 else " (off by one)"
             for fill, kind, text in (
                 ("zeros", "padding counted", f"{lanes}, loaded as zeros, count as data"),
-                ("memory", "unmasked", f"no mask: {lanes} past the end, from the next row, count"),
+                (
+                    "memory",
+                    "unmasked",
+                    f"no mask: {extra} extra, from past the end (the next row), count",
+                ),
                 ("edge", "unmasked", f"clamped and not masked: the last counts {extra + 1} times"),
                 ("wrap", "unmasked", f"wrapped and not masked: the first {extra} count twice"),
             ):
@@ -116,7 +123,7 @@ def too_short(call: Call) -> Iterator[Hypothesis[Call]]:
     for axes in _loops(call):
         length, place = _length(call, axes), _place(call, axes)
         for kept in indexing.subsets(length, call.tile_hints()):
-            text = f"elements {words.spans(~kept)} are missing{words.role(~kept)} along {place}"
+            text = f"elements {words.spans(~kept)} along {place} are missing{words.role(~kept)}"
             yield Hypothesis("dropped term", text, partial(_shorter, axes, kept))
 
 

@@ -56,7 +56,7 @@ def layouts(call: Call) -> Iterator[Hypothesis[Call]]:
     for group in call.groups():
         shape, own = group[0].memory.shape, group[0].memory.strides
         long = [axis for axis, n in enumerate(shape) if n > 1]
-        if any(operand.memory.strides != c_strides(shape) for operand in group):
+        if all(operand.memory.strides != c_strides(shape) for operand in group):
             text = f"as if contiguous: its strides {list(own)} are ignored"
             yield misread("wrong stride", text, group, partial(strided, c_strides(shape)))
         for one, other in itertools.combinations(long, 2):
@@ -213,12 +213,6 @@ def offsets(call: Call) -> Iterator[Hypothesis[Call]]:
             yield misread(
                 "offset overflow", text, group, partial(_through, partial(_wrap, limit, 0))
             )
-            if any(n in (15, 31) for n in counts):
-                text = f"through a signed offset that overflows from element {limit} on"
-                wrap = partial(_through, partial(_wrap, 2 * limit, limit))
-                found = misread("offset overflow", f"{text}, and reads outside it", group, wrap)
-                yield Hypothesis(found.kind, found.text, partial(_past, group[0].slot, limit))
-                yield found
         for name, digits in (("float16", 11), ("float32", 24)):
             if size > 1 << digits:
                 text = f"through an offset that is rounded to {name}"
@@ -235,11 +229,21 @@ def _via(name: str, offsets: Array) -> Array:
     return np.nan_to_num(offsets.astype(name), posinf=-1).astype(np.int64)
 
 
+def signed_offsets(call: Call) -> Iterator[Hypothesis[Call]]:
+    for operand in call.floats:
+        width = operand.memory.tensor.dtype.itemsize
+        for bits, (what, size) in itertools.product((16, 32), (("elements", 1), ("bytes", width))):
+            if (limit := (1 << bits - 1) // size) < operand.memory.size:
+                text = (
+                    f"{operand.name} is read through a {bits}-bit offset in {what}, which overflows: "
+                    f"just the results that need its elements from {limit} on are wrong"
+                )
+                yield Hypothesis("offset overflow", text, partial(_past, operand.slot, limit))
+
+
 def _past(slot: int, limit: int, call: Call) -> Array:
     """What lies before a buffer is unknown, but just the elements that read it must be wrong."""
     operand = call.inputs[slot]
-    if not operand.floating:
-        raise NoPrediction
     indices = [np.arange(side.start, side.stop) for side in operand.box]
     offsets = strided(operand.memory.strides, indices, ())
     surely, maybe = (

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from adump.analysis.diagnose.fit import NARROW_UNIT
+from adump.analysis.diagnose.solving import FITTED_BITS
 from adump.model.dtypes import Array
 
 _SPARE_EQUATIONS = 8
@@ -15,7 +17,7 @@ _MOST_RANGES = 4
 _MOST_LEVELS = 4
 _PERIODS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 6, 12, 24, 48, 96, 192)
 _LEFT = 0.05  # the share of the squared error that a right weighting may leave
-_BITS_PER_NUMBER = 24
+_WHOLE = 0.01  # a weight this near to a whole number is that number
 
 
 @dataclass(frozen=True)
@@ -31,20 +33,26 @@ def weightings(columns: Array, rest: Array, error: Array, unit: float) -> Iterat
         columns, rest, error = (
             np.concatenate([a.real, a.imag], -1) for a in (columns, rest, error)
         )
-    count, seen = len(columns), set()
+    fractional, seen = [], set()
     for sets, bits in _partitions(columns, rest, error):
         basis = np.vstack([sets @ columns, rest])
         change = np.linalg.lstsq(basis.T, error)[0]
         if np.sum((error - change @ basis) ** 2) > _LEFT * np.sum(error**2):
             continue
-        for digits in (0, 2, 3, 5, 7) if unit < 1e-4 else (0, 2, 3):
-            terms, other = np.round(1 + change[:-1] @ sets, digits), round(1 + change[-1], digits)
-            levels = np.unique(terms)
-            key = terms.tobytes(), other
-            if 1 < levels.size <= _MOST_LEVELS and key not in seen and count > 1:
-                seen.add(key)
-                fitted = np.count_nonzero(levels != np.rint(levels)) + (other != round(other))
-                yield Weighting(terms + 0.0, float(other), bits + _BITS_PER_NUMBER * int(fitted))
+        for digits in (0, 2, 3, 5, 7) if unit < NARROW_UNIT else (0, 2, 3):
+            weights = np.r_[1 + change[:-1] @ sets, 1 + change[-1]]
+            whole = np.abs(weights - np.rint(weights)) < _WHOLE
+            weights = np.where(whole, np.rint(weights), np.round(weights, digits)) + 0.0
+            levels = np.unique(weights)
+            if 1 < np.unique(weights[:-1]).size <= _MOST_LEVELS and weights.tobytes() not in seen:
+                seen.add(weights.tobytes())
+                fitted = int(np.count_nonzero(levels != np.rint(levels)))
+                found = Weighting(weights[:-1], float(weights[-1]), bits + FITTED_BITS * fitted)
+                if fitted:
+                    fractional.append(found)
+                else:
+                    yield found
+    yield from fractional
 
 
 def _partitions(columns: Array, rest: Array, error: Array) -> Iterator[tuple[Array, float]]:

@@ -170,14 +170,16 @@ def _describe(found: regression.Weighting, place: str) -> tuple[str, str]:
         one = chosen.sum() == 1
         which = f"{'term' if one else 'terms'} {words.spans(chosen)} of the sum"
         if level == 0:
-            parts.append(f"{which} {'is' if one else 'are'} missing{words.role(chosen)}")
+            parts.append(f"{which} {'is' if one else 'are'} missing")
         elif level == -1:
             parts.append(f"{which} {'has' if one else 'have'} the wrong sign")
         elif level > 1 and level == round(level):
             parts.append(f"{which} {'counts' if one else 'count'} {words.times(level)}")
         else:
             parts.append(f"{which} {'weighs' if one else 'weigh'} {level:g}")
-    text = f"{'; '.join(parts)} along {place}"
+    role = words.role(each == 0) if 0 in levels else ""
+    text = "; ".join(parts)
+    text += f"{role} along {place}" if "tail" in role else f" along {place}{role}"
     fractions = [level for level in levels if level != round(level)]
     if len(fractions) == len(levels) == 2 and each[-1] > 1 > each[0]:
         text += ", as in a mean of the tiles' means whose last tile is partial"

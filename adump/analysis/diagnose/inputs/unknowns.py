@@ -73,7 +73,8 @@ def _projected(call: Call, plain: Array, changes: list[Array]) -> Array:
         )
         basis, sizes, _ = np.linalg.svd(np.concatenate(moves, axis=1), full_matrices=False)
         basis = basis[:, sizes > 1e-9 * sizes[0]]
-        if basis.shape[1] <= min(wanted.shape) - _SPARE_DIMENSIONS:
+        reached = np.count_nonzero(np.abs(basis).max(axis=1, initial=0) > 1e-6)
+        if basis.shape[1] <= min(reached, wanted.shape[1]) - _SPARE_DIMENSIONS:
             fitted = (basis @ (basis.conj().T @ wanted)).reshape(np.moveaxis(rest, axis, 0).shape)
             predicted = plain + np.moveaxis(fitted, 0, axis)
             if call.near(predicted, call.witnesses).all():

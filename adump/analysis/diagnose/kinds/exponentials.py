@@ -12,6 +12,7 @@ from adump.model import dtypes
 from adump.model.dtypes import Array
 
 _ONLINE = "online softmax"
+_MASK_VALUE = -1e30
 
 
 class Exponentials(NamedTuple):
@@ -141,16 +142,20 @@ def _out_of_range(steps: Steps, scores: Array, right: Exponentials) -> Exponenti
     """Slips that are harmless in exact arithmetic, and fatal in float32."""
     length = scores.shape[-1]
     shift, narrow = None, "float32"
+    sizes = [n for n in reversed(indexing.tiles(length)) if not n & (n - 1)]
     if steps.slip("overflow", "the maximum is not subtracted, so exp overflows or underflows"):
         shift = np.zeros_like(right.top)
-    if steps.slip("overflow", "the maximum is not subtracted, so exp overflows in float16"):
+    text = "the maximum is not subtracted, so exp overflows in float16"
+    if 11 < right.top.max() < 88 and steps.slip("overflow", text):
         shift, narrow = np.zeros_like(right.top), "float16"
     if steps.slip("overflow", "the maximum starts at 0 and not -inf, so exp underflows to 0 / 0"):
         shift = np.maximum(right.top, 0)
-    if steps.slip("overflow", "the minimum is subtracted and not the maximum, so exp overflows"):
+    unmasked = np.isfinite(scores).all()
+    text = "the minimum is subtracted and not the maximum, so exp overflows"
+    if unmasked and steps.slip("overflow", text):
         shift = scores.min(-1, keepdims=True)
     text = "the maximum is that of the first {} elements only, so exp overflows"
-    if size := steps.sized("overflow", text, [1, *indexing.tiles(length)]):
+    if size := steps.sized("overflow", text, [1, *sizes] if unmasked else ()):
         shift = scores[..., :size].max(-1, keepdims=True)
     if steps.slip("overflow", "one maximum serves all rows, so exp underflows in the low ones"):
         shift = np.full_like(right.top, right.top.max())
@@ -158,14 +163,15 @@ def _out_of_range(steps: Steps, scores: Array, right: Exponentials) -> Exponenti
         weights = dtypes.round_to(np.exp(scores - shift), narrow)
         total = dtypes.round_to(weights.sum(-1, keepdims=True), "float32")
         return Exponentials(weights, total, shift)
-    text = "a first block of {} that is all masked gives exp(-inf - -inf), so its row is NaN"
-    if size := steps.sized("masked row", text, [length, *reversed(indexing.tiles(length))]):
-        hidden = (scores[..., :size] < -1e30).all(-1, keepdims=True)
-        return right._replace(total=np.where(hidden, np.nan, right.total))
-    text = "any block of {} that is all masked gives exp(-inf - -inf), so its row is NaN"
-    if size := steps.sized("masked row", text, reversed(indexing.tiles(length))):
-        hidden = (reducing.by_block(np.maximum, scores, size) < -1e30).any(-1, keepdims=True)
-        return right._replace(total=np.where(hidden, np.nan, right.total))
+    hidden = scores < _MASK_VALUE
+    if steps.slip("masked row", "a row that is all masked gives exp(-inf - -inf), which is NaN"):
+        return right._replace(total=np.where(hidden.all(-1, keepdims=True), np.nan, right.total))
+    options = [(f"{which} block of {n}", (n, which)) for which in ("a first", "any") for n in sizes]
+    text = "{} that is all masked gives exp(-inf - -inf), so its row is NaN"
+    if chosen := steps.choice("masked row", text, lambda: options):
+        blocks = reducing.by_block(np.logical_and, hidden, chosen[0])
+        lost = (blocks if chosen[1] == "any" else blocks[..., :1]).any(-1, keepdims=True)
+        return right._replace(total=np.where(lost, np.nan, right.total))
     return right
 
 

@@ -101,7 +101,8 @@ def _changes(weights: Array) -> Iterator[tuple[str, str, Change]]:
     text = "each segment's mean is divided by the longest count, not by its own"
     yield "wrong divisor", text, lambda w: w * _count(w) / longest
     text = "a row that is picked twice (a duplicate index) counts once: an update is lost"
-    yield "lost update", text, np.sign
+    if (weights == np.rint(weights)).all() and (weights == 1).any():
+        yield "lost update", text, np.sign
 
 
 def _full_tiles(size: int, turn: Array, count: Array) -> Array:

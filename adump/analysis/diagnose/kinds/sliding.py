@@ -174,6 +174,6 @@ def _no_halo(
             values[(slice(None),) * axis + (hidden,)] = window.neutral
             owned[(slice(None),) * out + (np.arange(call.shape[out]) // tile % 3 != phase,)] = False
         result[owned] = call.run({window.slot: values})[owned]
-        if not call.near(result)[owned].mean() > 0.9 and owned.any():
+        if owned.any() and call.near(result)[owned].mean() < 0.9:
             raise NoPrediction
     return result

@@ -13,6 +13,9 @@ from adump.analysis.diagnose.hypothesis import ROUNDING_SPARE, Hypothesis, NoPre
 from adump.analysis.diagnose.kinds import reducing
 from adump.model.dtypes import Array
 
+# Slips of these kinds all end in NaN, so several may fit, and they go before the rest.
+_FATAL = ("overflow", "masked row")
+
 T = TypeVar("T")
 Formula = Callable[[Call, "Steps"], Array]
 
@@ -80,7 +83,9 @@ def is_formula(call: Call, formula: Formula) -> bool:
 def slips(call: Call, formula: Formula) -> Iterator[Hypothesis[Call]]:
     """Each mistake that the formula's steps allow: those that it names, then the general ones."""
     formula(call, steps := Steps())
-    named_first = sorted(steps.proposers.values(), key=lambda p: _ORDER.index(p.func))
+    named_first = sorted(
+        steps.proposers.values(), key=lambda p: (_ORDER.index(p.func), p.args[1] not in _FATAL)
+    )
     for proposer in named_first:
         yield from proposer(call, formula)
 
@@ -93,7 +98,7 @@ class _Step:
     def making(self, kind: str, text: str, change: Any, freedom: float = 0) -> Hypothesis[Call]:
         predict = partial(evaluate, self.formula, self.name, change)
         spare = ROUNDING_SPARE if kind == rounding.KIND else 0.01
-        return Hypothesis(kind, text, predict, freedom=freedom, spare=spare)
+        return Hypothesis(kind, text, predict, self.name if kind in _FATAL else "", freedom, spare)
 
 
 def _choices(
@@ -123,6 +128,11 @@ def _constant(
             text += ": it is applied twice"
         elif found == 1:
             text += ": it is never applied"
+        elif (
+            found > 0
+            and abs(found**-2 / max(round(found**-2), 1) - 1) < 2 * precision < 0.1 * found**2
+        ):
+            text += f": that is 1/sqrt({round(found**-2)})"
         elif meaning := solving.meaning(found / value, lengths, precision):
             text += f": {found / value:.4g} times that{meaning}"
     yield _Step(formula, name).making(kind, text, found, solving.FITTED_BITS)
@@ -164,4 +174,4 @@ def _reductions(
         yield step.making(kind, text, change)
 
 
-_ORDER: list[Any] = [_constant, _choices, _reductions, _values]
+_ORDER: list[Any] = [_choices, _constant, _reductions, _values]

@@ -83,7 +83,7 @@ def transposed(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
 def moved(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Shifts, repeats and permutations along each axis, and then through memory."""
     shape = mismatch.location.shape
-    if mismatch.location.count < _FEWEST_WRONG:
+    if mismatch.location.count < _FEWEST_WRONG or not mismatch.wrong.actual.any():
         return
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
     small = math.prod(shape) <= _LOADED_ELEMENTS

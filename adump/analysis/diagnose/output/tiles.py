@@ -55,7 +55,7 @@ def within_tiles(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
             for kind, text, source in indexing.remaps(length):
                 if kind == "permuted" and source[0] != length - 1:
                     text = f"permuted: {mismatch.word(axis)} is written {text}"
-                    yield Hypothesis(kind, text, partial(_along, axis, source))
+                    yield Hypothesis(kind, text, partial(_along, axis, source), everywhere=True)
     if len(shape) < 2:
         return
     sizes = [[n for n in (2, 4, 8, 16, 32, 64, 128) if n <= length] for length in shape[-2:]]
@@ -74,7 +74,7 @@ def within_tiles(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
                 moved = (
                     partial(move, height, width) if move else partial(_swizzled, height, width // 2)
                 )
-                yield Hypothesis(kind, text, partial(_in_plane, moved))
+                yield Hypothesis(kind, text, partial(_in_plane, moved), everywhere=True)
 
 
 def _holds_right_values(view: View) -> bool:

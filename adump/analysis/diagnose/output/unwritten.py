@@ -18,8 +18,12 @@ _FEWEST_ALIKE = 8
 _SHORTEST_RUN = 4  # the mean length of the runs that a lost tile leaves
 
 
+def _holding(view: View, value: complex) -> Array:
+    return np.asarray(view.actual == value if value == value else np.isnan(view.actual))
+
+
 def _filled(value: complex, view: View) -> Array:
-    return np.where(view.bad, value, view.expected)
+    return np.where(_holding(view, value), value, view.expected)
 
 
 def _poisoned(tensor: Tensor, view: View) -> Array:
@@ -46,10 +50,10 @@ def in_a_block(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Zeros that fill one box or run, which takes no search of the call to understand."""
     if mismatch.check.actual.dtype_name == "bool":
         return
-    location = mismatch.location
     yield from _overrun(mismatch)
-    part = location.count < mismatch.check.actual.size or not mismatch.pair.reference
-    if location.is_solid and part:
+    view = mismatch.view
+    box = tuple(slice(at.min(), at.max() + 1) for at in np.nonzero(view.bad))
+    if mismatch.location.is_solid or not view.actual[box].any():
         yield from _zeros(mismatch)
 
 
@@ -76,13 +80,13 @@ def anywhere(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
 
 def _is_tail(mismatch: Mismatch) -> bool:
     location, size = mismatch.location, mismatch.check.actual.size
-    return location.is_solid and location.last == size - 1 and location.first > 0
+    return location.last == size - 1 and location.first > 0
 
 
 def _is_regular(mismatch: Mismatch) -> bool:
     """Whether the place of the errors could come from indices, and not from a mask or the data."""
     view = mismatch.view
-    held = view.actual == mismatch.wrong.actual[0]
+    held = _holding(view, mismatch.wrong.actual[0])
     if mismatch.location.is_solid or held[mismatch.location.spanned(view.box)].all():
         return True
     if view.bad.ndim > 1:

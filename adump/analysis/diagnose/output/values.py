@@ -40,7 +40,8 @@ _STEPS_AFTER: dict[str, Change] = {
 
 
 def _mapped(kind: str, text: str, change: Change) -> Hypothesis[View]:
-    return Hypothesis(kind, text, lambda view: change(view.expected))
+    whole = kind == "extra step"
+    return Hypothesis(kind, text, lambda view: change(view.expected), everywhere=whole)
 
 
 def _parts(values: Array) -> Array:
