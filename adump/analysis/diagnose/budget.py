@@ -3,9 +3,9 @@
 import time
 
 # Processor time, so that a busy machine finds what an idle one does. Small operators need 1 to 5 s.
-SECONDS = 10.0
+SECONDS = 20.0
 # Some references run in another process, whose time shows only on the clock.
-CLOCK_SECONDS = 40.0
+CLOCK_SECONDS = 120.0
 # Elements of inputs and output together. Up to WHOLE a call is searched as it is, and beyond that
 # on a WINDOW. A cause is then confirmed in pieces of CONFIRMED. MOST is 256 MiB in float64.
 WHOLE_ELEMENTS, WINDOW_ELEMENTS = 1 << 18, 1 << 17

@@ -6,7 +6,15 @@ from typing import Any
 
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import Hypothesis, View
-from adump.analysis.diagnose.inputs import accumulators, arguments, extents, integers, reads, terms
+from adump.analysis.diagnose.inputs import (
+    accumulators,
+    arguments,
+    broadcasts,
+    extents,
+    integers,
+    reads,
+    terms,
+)
 from adump.analysis.diagnose.inputs import values as input_values
 from adump.analysis.diagnose.kinds import (
     attention,
@@ -53,8 +61,10 @@ def _output(*proposers: Callable[[Mismatch], Iterable[Hypothesis[View]]]) -> tup
     return tuple(Explainer(one, changes_call=False, first_only=True) for one in proposers)
 
 
-def _call(*proposers: Callable[[Call], Iterable[Hypothesis[Call]]]) -> tuple[Explainer, ...]:
-    return tuple(Explainer(one, changes_call=True) for one in proposers)
+def _call(
+    *proposers: Callable[[Call], Iterable[Hypothesis[Call]]], first_only: bool = False
+) -> tuple[Explainer, ...]:
+    return tuple(Explainer(one, changes_call=True, first_only=first_only) for one in proposers)
 
 
 _KINDS = _call(
@@ -87,11 +97,29 @@ STAGES = (
     ),
     Stage(_output(values.step_after, values.offset, movement.transposed, tiles.not_interleaved)),
     Stage(_output(tiles.within_tiles, movement.moved)),
-    Stage(_call(input_values.mapped, input_values.narrowed, reads.broadcasts)),
-    Stage((*_output(stores.misplaced, carried.not_cleared), *_call(terms.weights, reads.layouts))),
-    Stage(_call(integers.misread, extents.too_long, reads.strides, reads.indices)),
-    Stage(_call(extents.too_short, extents.tiles_alone, reads.offsets, reads.slices)),
-    Stage(_call(accumulators.narrow, accumulators.not_cleared, terms.flat_weights)),
+    Stage(
+        _call(
+            input_values.mapped, input_values.narrowed, broadcasts.wrong_axis, broadcasts.too_late
+        )
+    ),
+    Stage(
+        (
+            *_output(stores.misplaced, carried.not_cleared),
+            *_call(terms.weights, first_only=True),
+            *_call(reads.layouts),
+        )
+    ),
+    Stage(
+        (
+            *_call(integers.misread),
+            *_call(extents.too_long, extents.too_short, first_only=True),
+            *_call(reads.strides, extents.tiles_alone),
+        )
+    ),
+    Stage(_call(reads.indices)),
+    Stage(_call(reads.offsets, reads.tile_steps, reads.slices)),
+    Stage(_call(terms.flat_weights, terms.weights_inside, first_only=True)),
+    Stage(_call(accumulators.narrow, accumulators.not_cleared)),
     Stage(_call(traced.propose)),
     Stage(_call(reads.pitches)),
     Stage(_call(normalisation.one_pass, scatter.races, reads.signed_offsets), last_resort=True),

@@ -43,10 +43,14 @@ class Location:
 
     @property
     def is_solid(self) -> bool:
-        """Whether the wrong elements fill one box, or one run of memory."""
+        return self.density >= _FILLED
+
+    @property
+    def density(self) -> float:
+        """The share of one box, or of one run of memory, that the wrong elements fill."""
         ends = [self.indices(axis)[[0, -1]] for axis in range(len(self.shape))]
         box = math.prod(int(last - first) + 1 for first, last in ends)
-        return self.count >= _FILLED * min(box, self.last - self.first + 1)
+        return self.count / min(box, self.last - self.first + 1)
 
 
 def _grain(length: int) -> int:

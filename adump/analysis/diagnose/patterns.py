@@ -23,9 +23,9 @@ def outline(mismatch: Mismatch) -> str:
         return ""
     rank = bad.ndim
     for first in dict.fromkeys((rank - 2, max(rank - 3, 0))):
-        plane = bad.any(axis=tuple(at for at in range(rank) if at not in (first, first + 1)))
+        plane = np.asarray(bad.any(tuple(at for at in range(rank) if at not in (first, first + 1))))
         axes = f"{mismatch.word(first)} and {mismatch.word(first + 1)}"
-        rows, columns = np.indices(plane.shape)
+        rows, columns = np.meshgrid(*map(np.arange, plane.shape), indexing="ij")
         inward = np.minimum.reduce([rows, columns, rows[::-1], columns[:, ::-1]])
         width = int(inward[plane].max()) + 1
         sides = sum(edge.mean() > 0.5 for edge in (*plane[[0, -1]], *plane.T[[0, -1]]))
@@ -69,8 +69,8 @@ def _behaviour(mismatch: Mismatch) -> tuple[str, str]:
     if view.near(view.expected + error.mean())[view.bad].all():
         return "every wrong element is off by one constant", f", {error.mean():.4g}"
     rank = view.bad.ndim
-    lines = [((at,), f"each line along {mismatch.word(at)}") for at in reversed(range(rank))]
-    lines[0] = (rank - 1,), "each row"
+    lines: list[tuple[tuple[int, ...], str]] = [((rank - 1,), "each row")]
+    lines += [((at,), f"each line along {mismatch.word(at)}") for at in range(rank - 1)]
     for at in range(rank if rank > 2 else 0):
         others = tuple(other for other in range(rank) if other != at)
         lines.insert(0, (others, f"each index of {mismatch.word(at)}"))

@@ -20,6 +20,7 @@ from adump.analysis.diagnose.windows import Windows
 # Thousands of changes to a call are tried, so one must be this unlikely to fit by chance.
 _LEAST_EVIDENCE_BITS = 16.0
 _FEWEST_LOCAL = 16  # wrong elements, for a change that is made in only a part of the output
+_LEAST_LOCAL_DENSITY = 0.6  # of that part; in 16 bits, many of its errors stay within the bound
 _MOST_TOLD = 3
 _SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end the search
 _BLANKING = ("overflow", "masked row", "wrong epsilon", "lower precision")
@@ -154,8 +155,9 @@ class Search:
             return False
         if finding.is_local:
             # Any input read as zero would explain a block of zeros.
-            varied = self.mismatch.wrong.actual != self.mismatch.wrong.actual[0]
-            if fit.wrong < _FEWEST_LOCAL or not (self.mismatch.location.is_solid and varied.any()):
+            varied = np.unique(self.mismatch.wrong.actual).size > 1
+            dense = self.mismatch.location.density >= _LEAST_LOCAL_DENSITY
+            if fit.wrong < _FEWEST_LOCAL or not (dense and varied):
                 return False
         return fit.evidence >= _LEAST_EVIDENCE_BITS + hypothesis.freedom
 

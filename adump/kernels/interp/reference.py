@@ -22,7 +22,7 @@ from adump.kernels.expected import (
 )
 from adump.kernels.interp import shapes
 from adump.model import dtypes
-from adump.model.blocks import Box, box_shape
+from adump.model.blocks import Box, box_shape, whole
 from adump.model.dtypes import Array, Precision
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
@@ -106,6 +106,10 @@ class InterpReference(Reference):
             product.x.shape[1],
         )
         return [with_known_bound(expected, result, how)]
+
+    def compute(self, op: Operator) -> Sequence[Tensor | None]:
+        product = self._product(op)
+        return [Tensor.of(np.matmul(*product.factors(whole(product.shape))))]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         product = self._product(op)

@@ -38,9 +38,9 @@ def _run(changes: dict[str, Any], call: Call) -> Array:
     if result.ndim != len(call.shape):
         raise NoPrediction
     shared = tuple(slice(0, min(pair)) for pair in zip(result.shape, call.shape, strict=True))
-    padded = np.ma.masked_all(call.shape, result.dtype)
-    padded[shared] = result[shared]
-    return padded
+    values, gaps = np.zeros(call.shape, result.dtype), np.ones(call.shape, bool)
+    values[shared], gaps[shared] = result[shared], False
+    return np.ma.masked_array(values, gaps)
 
 
 def _changed(call: Call, changes: dict[str, Any], freedom: float = 0) -> Hypothesis[Call]:

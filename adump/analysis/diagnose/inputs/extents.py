@@ -136,12 +136,40 @@ def _alone(axes: Axes, tile: int, call: Call) -> Array:
     return np.concatenate(parts, axis=cut[0])
 
 
+def _finished_early(call: Call, axes: Axes) -> Iterator[Hypothesis[Call]]:
+    """Each share of a reduction gets the steps that only the total should get."""
+    length = _length(call, axes)
+    shares = [-(-length // parts) for parts in (2, 3, 4, 8)]
+    for tile in (n for n in indexing.tiles(length, shares) if length <= 32 * n):
+        text = (
+            f"each split of {tile} along {_place(call, axes)} is finished separately (with its own "
+            "activation or normalisation), and the partial results are"
+        )
+        for way in ("added", "averaged", "added, with the bias in the first"):
+            yield Hypothesis("blocks apart", f"{text} {way}", partial(_merged, axes, tile, way))
+
+
+def _merged(axes: Axes, tile: int, way: str, call: Call) -> Array:
+    at, parts = np.arange(_length(call, axes)), list[Array]()
+    for start in at[::tile]:
+        chosen = at[start : start + tile]
+        given = {slot: call.inputs[slot].values.take(chosen, n) for slot, n in axes.items()}
+        if start and "bias" in way:
+            given |= {x.slot: 0 * x.values for x in call.floats if x.slot not in axes}
+        parts.append(call.run(given))
+        if parts[-1].shape != call.shape:
+            raise NoPrediction
+    return np.asarray(np.sum(parts, axis=0) / (len(parts) if way == "averaged" else 1))
+
+
 def tiles_alone(call: Call) -> Iterator[Hypothesis[Call]]:
     for axes in _loops(call):
         length = _length(call, axes)
         if length not in call.shape:
+            yield from _finished_early(call, axes)
             continue
-        for tile in indexing.tiles(length, call.tile_hints()):
+        largest = max(call.operands, key=lambda operand: operand.values.size)
+        for tile in indexing.tiles(length, call.tile_hints()) if largest.slot in axes else ():
             if length <= 64 * tile:
                 text = (
                     f"each block of {tile} along {_place(call, axes)} is computed separately: "

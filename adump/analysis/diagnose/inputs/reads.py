@@ -11,6 +11,7 @@ from adump.analysis.diagnose import indexing
 from adump.analysis.diagnose.call import Call, Operand, names, subject
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
 from adump.analysis.diagnose.inputs.unknowns import run_with_gaps
+from adump.analysis.diagnose.output import tiles
 from adump.analysis.diagnose.output.stores import stored
 from adump.model.blocks import Shape, c_strides
 from adump.model.dtypes import Array
@@ -31,6 +32,8 @@ def _misread(addresses: Mapping[int, Address], call: Call) -> Array:
         operand = call.inputs[slot]
         indices = [np.arange(side.start, side.stop) for side in operand.box]
         loads[slot] = operand.memory.load(address(indices, operand.memory.strides))
+    if all(((v == call.inputs[slot].values) | ~known).all() for slot, (v, known) in loads.items()):
+        raise NoPrediction  # nothing is known of what it reads wrongly
     return run_with_gaps(call, loads)
 
 
@@ -85,7 +88,10 @@ def _flipped_plane(shape: Shape, indices: list[Array], strides: Shape) -> Array:
 
 def strides(call: Call) -> Iterator[Hypothesis[Call]]:
     """One stride that comes of a padded length, or belongs to another tensor."""
-    others = [tensor.shape for tensor in (*call.op.outputs, *(x.memory for x in call.operands))]
+    others = [
+        *(tensor.shape for tensor in call.op.outputs),
+        *(x.memory.shape for x in call.operands),
+    ]
     for group in call.groups():
         memory = group[0].memory
         for axis in (at for at, n in enumerate(memory.shape) if n > 1):
@@ -162,6 +168,54 @@ def indices(call: Call) -> Iterator[Hypothesis[Call]]:
             yield _along(axes, *remap)
 
 
+def tile_steps(call: Call) -> Iterator[Hypothesis[Call]]:
+    """A pointer that moves from tile to tile by the wrong stride, and rows that start too early."""
+    for group in call.groups():
+        shape, own = group[0].memory.shape, group[0].memory.strides
+        for axis, length in enumerate(shape):
+            for tile in (n for n in indexing.tiles(length) if n >= 4 and not n & (n - 1)):
+                for stride in dict.fromkeys(s for s in (1, *own, *call.shape) if s != own[axis]):
+                    text = (
+                        f"with a pointer that advances along axis {axis} by {tile} x {stride} for "
+                        f"each tile, not {tile} x {own[axis]}: the wrong stride"
+                    )
+                    yield misread(
+                        "wrong stride", text, group, partial(_stepped, axis, tile, stride)
+                    )
+        for block in (2, 4, 8, 16, 32, 64) if len(shape) > 1 else ():
+            if shape[-1] % block:
+                text = f"with each row's offset rounded down to a multiple of {block}: misaligned"
+                yield misread("shifted", text, group, partial(_aligned, block))
+        for kind, text, move in tiles.plane_moves(shape):
+            yield misread(kind, f"wrongly: {text}", group, partial(_moved, move))
+        if len(shape) > 2 and min(shape[:2]) > 1:
+            text = "with axes 0 and 1 (batch and head) decoded the wrong way round from one index"
+            yield misread("wrong index", text, group, partial(_decoded, shape))
+
+
+def _stepped(axis: int, tile: int, stride: int, indices: list[Array], strides: Shape) -> Array:
+    offsets = [at * step for at, step in zip(indices, strides, strict=True)]
+    offsets[axis] = offsets[axis] + indices[axis] // tile * tile * (stride - strides[axis])
+    return indexing.grid(offsets)
+
+
+def _aligned(block: int, indices: list[Array], strides: Shape) -> Array:
+    starts = strided(strides[:-1], indices[:-1], ())[..., None]
+    return np.asarray(starts // block * block + indices[-1] * strides[-1])
+
+
+def _moved(move: tiles.Move, indices: list[Array], strides: Shape) -> Array:
+    rows, columns = move(indices[-2][:, None], indices[-1])
+    planes = strided(strides[:-2], indices[:-2], ())[..., None, None]
+    return np.asarray(planes + rows * strides[-2] + columns * strides[-1])
+
+
+def _decoded(shape: Shape, indices: list[Array], strides: Shape) -> Array:
+    joint = indices[0][:, None] * shape[1] + indices[1]
+    outer = joint % shape[0] * strides[0] + joint // shape[0] * strides[1]
+    return np.asarray(np.add.outer(outer, strided(strides[2:], indices[2:], ())))
+
+
 def slices(call: Call) -> Iterator[Hypothesis[Call]]:
     """For each slice of the output, the slice of an input that it was really computed from."""
     for axes in _axis_groups(call):
@@ -202,7 +256,7 @@ def offsets(call: Call) -> Iterator[Hypothesis[Call]]:
         if len(memory.shape) > 1:
             for tile in indexing.tiles(size)[:12]:
                 text = f"at offset % {tile}: the tile's offset is missing, so the first is reused"
-                yield misread("repeated", text, group, partial(_through, partial(_wrap, tile, 0)))
+                yield misread("repeated", text, group, partial(_through, partial(_wrap, tile)))
         for bits in range(7, size.bit_length()):
             limit = 1 << bits
             counts = {bits: "elements", bits + 1: "halves of complex numbers"}
@@ -210,9 +264,7 @@ def offsets(call: Call) -> Iterator[Hypothesis[Call]]:
             counts[bits + width.bit_length() - 1] = "bytes"
             held = [f" ({n}-bit, in {what})" for n, what in counts.items() if n in (8, 16, 32)]
             text = f"through an offset that overflows and wraps at {limit} elements{''.join(held)}"
-            yield misread(
-                "offset overflow", text, group, partial(_through, partial(_wrap, limit, 0))
-            )
+            yield misread("offset overflow", text, group, partial(_through, partial(_wrap, limit)))
         for name, digits in (("float16", 11), ("float32", 24)):
             if size > 1 << digits:
                 text = f"through an offset that is rounded to {name}"
@@ -221,12 +273,12 @@ def offsets(call: Call) -> Iterator[Hypothesis[Call]]:
                 )
 
 
-def _wrap(modulus: int, lowest: int, offsets: Array) -> Array:
-    return (offsets + lowest) % modulus - lowest
+def _wrap(modulus: int, offsets: Array) -> Array:
+    return offsets % modulus
 
 
 def _via(name: str, offsets: Array) -> Array:
-    return np.nan_to_num(offsets.astype(name), posinf=-1).astype(np.int64)
+    return np.asarray(np.nan_to_num(offsets.astype(name), posinf=-1), np.int64)
 
 
 def signed_offsets(call: Call) -> Iterator[Hypothesis[Call]]:
@@ -235,7 +287,7 @@ def signed_offsets(call: Call) -> Iterator[Hypothesis[Call]]:
         for bits, (what, size) in itertools.product((16, 32), (("elements", 1), ("bytes", width))):
             if (limit := (1 << bits - 1) // size) < operand.memory.size:
                 text = (
-                    f"{operand.name} is read through a {bits}-bit offset in {what}, which overflows: "
+                    f"{operand.name} is read by a {bits}-bit offset in {what}, which overflows: "
                     f"just the results that need its elements from {limit} on are wrong"
                 )
                 yield Hypothesis("offset overflow", text, partial(_past, operand.slot, limit))
@@ -253,39 +305,3 @@ def _past(slot: int, limit: int, call: Call) -> Array:
     if min(surely.sum(), (~maybe).sum()) < _FEWEST_LOCATED or call.bad[surely].mean() < 0.9:
         raise NoPrediction
     return np.where(maybe, call.actual, call.expected)
-
-
-def broadcasts(call: Call) -> Iterator[Hypothesis[Call]]:
-    """A vector that is indexed by another axis of the output than its own."""
-    for group in call.groups():
-        shape = group[0].shape
-        if sum(n > 1 for n in shape) != 1 or not all(x.floating for x in group):
-            continue
-        if len(call.shape) > 1 and max(shape) in call.shape:
-            for axis in (at for at, n in enumerate(call.shape) if n > 1):
-                text = f"{subject(group)} indexed by axis {axis} of the output: broadcast wrongly"
-                predict = partial(_broadcast, [x.slot for x in group], axis)
-                yield Hypothesis("wrong broadcast", text, predict, names(group))
-            if len(group) == 1:
-                text = f"{subject(group)} indexed by the flat offset modulo its length"
-                yield Hypothesis(
-                    "wrong broadcast", text, partial(_broadcast, [group[0].slot], None)
-                )
-
-
-def _broadcast(slots: list[int], axis: int | None, call: Call) -> Array:
-    """For inputs that act on each element alone, as a bias and a scale do."""
-    zeros = {slot: 0 * call.inputs[slot].values for slot in slots}
-    total = base = call.run(zeros)
-    length = call.inputs[slots[0]].memory.size
-    if axis is None:
-        at = np.arange(base.size).reshape(base.shape) % length
-    else:
-        side = call.box[axis]
-        at = np.arange(side.start, side.stop).reshape(-1, *[1] * (base.ndim - axis - 1))
-    for slot in slots:
-        values, _ = call.inputs[slot].memory.load(at)
-        total = total + (call.run({**zeros, slot: zeros[slot] + 1}) - base) * values
-    if call.near(total).all():
-        return total
-    return np.ma.masked_array(total, np.broadcast_to(at >= length, total.shape))

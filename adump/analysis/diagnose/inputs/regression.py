@@ -17,6 +17,7 @@ _MOST_RANGES = 4
 _MOST_LEVELS = 4
 _PERIODS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 6, 12, 24, 48, 96, 192)
 _LEFT = 0.05  # the share of the squared error that a right weighting may leave
+_LEFT_ROUGHLY = 0.5
 _WHOLE = 0.01  # a weight this near to a whole number is that number
 
 
@@ -27,19 +28,26 @@ class Weighting:
     freedom: float  # in bits
 
 
-def weightings(columns: Array, rest: Array, error: Array, unit: float) -> Iterator[Weighting]:
-    """`columns` is [terms, elements], and `rest` and `error` are [elements]."""
+def weightings(
+    columns: Array, rest: Array, error: Array, unit: float, *, rough: bool = False
+) -> Iterator[Weighting]:
+    """`columns` is [terms, elements], and `rest` and `error` are [elements].
+
+    If the columns are only `rough`, the weights are taken to be whole numbers.
+    """
     if np.iscomplexobj(columns):
         columns, rest, error = (
             np.concatenate([a.real, a.imag], -1) for a in (columns, rest, error)
         )
     fractional, seen = [], set()
+    left = _LEFT_ROUGHLY if rough else _LEFT
+    precisions = (0,) if rough else (0, 2, 3, 5, 7) if unit < NARROW_UNIT else (0, 2, 3)
     for sets, bits in _partitions(columns, rest, error):
         basis = np.vstack([sets @ columns, rest])
         change = np.linalg.lstsq(basis.T, error)[0]
-        if np.sum((error - change @ basis) ** 2) > _LEFT * np.sum(error**2):
+        if np.sum((error - change @ basis) ** 2) > left * np.sum(error**2):
             continue
-        for digits in (0, 2, 3, 5, 7) if unit < NARROW_UNIT else (0, 2, 3):
+        for digits in precisions:
             weights = np.r_[1 + change[:-1] @ sets, 1 + change[-1]]
             whole = np.abs(weights - np.rint(weights)) < _WHOLE
             weights = np.where(whole, np.rint(weights), np.round(weights, digits)) + 0.0

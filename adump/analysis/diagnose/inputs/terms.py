@@ -1,5 +1,5 @@
-"""Sums whose terms count other than once. Where the result is linear in an input, each slice of
-that input adds a term, and regression on the error gives each term's weight."""
+"""Sums whose terms count other than once. Each slice of an input adds a term to the result, and
+regression on the error gives each term's weight."""
 
 import math
 from collections.abc import Iterator
@@ -133,6 +133,28 @@ def weights(call: Call, *, flattened: bool = False) -> Iterator[Hypothesis[Call]
                 yield Hypothesis(kind, text, predict, freedom=found.freedom)
 
 
+def weights_inside(call: Call) -> Iterator[Hypothesis[Call]]:
+    """A sum that goes on into an activation. Leaving one term out shows roughly what it adds."""
+    if not np.isfinite(call.residual).all():
+        return
+    for operand in (x for x in call.floats if call.without(x) is None):
+        for axis in operand.long_axes():
+            one, count = Sum(operand.slot, axis, axis), operand.shape[axis]
+            if count in call.shape or count > _MOST_TERMS // 8:
+                continue
+            chosen = next(_samples(call))
+            lacking = (one.weighted(call, np.arange(count) != at) for at in range(count))
+            columns = np.array([(call.expected - run).ravel()[chosen] for run in lacking])
+            # Where the activation is flat on either side, the sum does not show.
+            usable = (call.actual != 0) & (call.expected != 0)
+            columns, wanted = (
+                a * usable.ravel()[chosen] for a in (columns, call.residual.ravel()[chosen])
+            )
+            for found in regression.weightings(columns, 0 * wanted, wanted, call.unit, rough=True):
+                kind, text = _describe(found, f"{operand.name}'s axis {axis}")
+                yield Hypothesis(kind, text, partial(_predict, one, found), freedom=found.freedom)
+
+
 def flat_weights(call: Call) -> Iterator[Hypothesis[Call]]:
     return weights(call, flattened=True)
 
@@ -177,7 +199,7 @@ def _describe(found: regression.Weighting, place: str) -> tuple[str, str]:
             parts.append(f"{which} {'counts' if one else 'count'} {words.times(level)}")
         else:
             parts.append(f"{which} {'weighs' if one else 'weigh'} {level:g}")
-    role = words.role(each == 0) if 0 in levels else ""
+    role = words.role(each == 0) if levels == [0] else ""
     text = "; ".join(parts)
     text += f"{role} along {place}" if "tail" in role else f" along {place}{role}"
     fractions = [level for level in levels if level != round(level)]

@@ -12,6 +12,7 @@ Loaded = tuple[Array, Array]  # values, and which of them are known
 
 _FEWEST_CLAIMED = 0.1  # of the wrong elements
 _SPARE_DIMENSIONS = 4  # that a fit of the unknown values must leave, to test it by
+_MOST_ABSORBED = 0.9
 _MOST_PROJECTED = 1 << 16
 
 
@@ -65,7 +66,7 @@ def _projected(call: Call, plain: Array, changes: list[Array]) -> Array:
     A few unknown rows of one factor can move the result only within a small subspace.
     """
     rest = call.actual - plain
-    if plain.size > _MOST_PROJECTED or not np.isfinite([rest, *changes]).all():
+    if not plain.any() or plain.size > _MOST_PROJECTED or not np.isfinite([rest, *changes]).all():
         raise NoPrediction
     for axis in range(plain.ndim) if plain.ndim > 1 else ():
         *moves, wanted = (
@@ -73,7 +74,10 @@ def _projected(call: Call, plain: Array, changes: list[Array]) -> Array:
         )
         basis, sizes, _ = np.linalg.svd(np.concatenate(moves, axis=1), full_matrices=False)
         basis = basis[:, sizes > 1e-9 * sizes[0]]
-        reached = np.count_nonzero(np.abs(basis).max(axis=1, initial=0) > 1e-6)
+        reached = int(np.count_nonzero(np.abs(basis).max(axis=1, initial=0) > 1e-6))
+        known = np.moveaxis(plain, axis, 0).reshape(wanted.shape)
+        if np.linalg.norm(basis.conj().T @ known) > _MOST_ABSORBED * np.linalg.norm(known):
+            continue  # the fit could stand in for the known terms too, so it would prove nothing
         if basis.shape[1] <= min(reached, wanted.shape[1]) - _SPARE_DIMENSIONS:
             fitted = (basis @ (basis.conj().T @ wanted)).reshape(np.moveaxis(rest, axis, 0).shape)
             predicted = plain + np.moveaxis(fitted, 0, axis)

@@ -23,6 +23,10 @@ def _halved(values: Array) -> Array:
     )
 
 
+def _half_late(values: Array) -> Array:
+    return values.imag + 1j * np.roll(values.real, -1)
+
+
 _FLOATS: tuple[tuple[str, str, Change], ...] = (
     ("input ignored", "ignored (missing, as if zero)", np.zeros_like),
     ("input ignored", "ignored (missing, as if one)", np.ones_like),
@@ -43,6 +47,7 @@ _COMPLEX: tuple[tuple[str, str, Change], ...] = (
     ("conjugated", "conjugated", np.conj),
     ("part lost", "taken as real: the imaginary part is ignored", lambda z: z.real + 0j),
     ("part lost", "taken as imaginary: the real part is ignored", lambda z: 1j * z.imag),
+    ("shifted", "read one float late: each imaginary part, then the next real", _half_late),
     ("parts swapped", "read with real and imaginary parts swapped", lambda z: 1j * z.conj()),
     ("part lost", "read with the real part for the imaginary too", lambda z: z.real * (1 + 1j)),
     ("part lost", "read with the imaginary part for the real too", lambda z: z.imag * (1 + 1j)),
@@ -77,9 +82,9 @@ def mapped(call: Call) -> Iterator[Hypothesis[Call]]:
                 ):
                     change = partial(tiles.relaid, move, length, tile)
                     yield changed("not interleaved", f"read in {each} {text}", [operand], change)
-        for other in _same_width(operand):
-            text = f"read as {other}: the bits of another type"
-            yield changed("wrong type", text, [operand], partial(_as_bits, operand, other))
+        for name in _same_width(operand):
+            text = f"read as {name}: the bits of another type"
+            yield changed("wrong type", text, [operand], partial(_as_bits, operand, name))
     for one, other in itertools.permutations(call.operands, 2):
         if one.values.size == other.values.size and one.floating == other.floating:
             if one.slot < other.slot:
@@ -137,10 +142,9 @@ def fitted(call: Call) -> Iterator[Hypothesis[Call]]:
     sizes = [n for operand in call.operands for n in operand.memory.shape]
     for operand in call.floats:
         base = call.without(operand)
-        if base is not None and not base.any():
-            ways = [(np.add, 0.0)]  # a factor would only scale the result
-        else:
-            ways = [(np.multiply, 1.0), (np.add, 0.0)]
+        ways: list[tuple[np.ufunc, float]] = [(np.add, 0.0)]
+        if base is None or base.any():  # otherwise a factor would only scale the result
+            ways.append((np.multiply, 1.0))
         for function, start in ways:
             value = solving.solve(
                 call, partial(_with_constant, call, operand.slot, function), start

@@ -60,7 +60,7 @@ class _Attention:
         options += [(f"h % {group}", heads % group % own), ("h, clamped", heads.clip(0, own - 1))]
         text = f"query head h uses key and value head {{}}, not h // {group}: the wrong group"
         other = steps.choice("wrong index", text, lambda: options)
-        return values.take(heads // group if other is None else other, axis=-3)
+        return np.asarray(values.take(heads // group if other is None else other, axis=-3))
 
     def _logs(self, call: Call, q: Array) -> Array:
         """The logs of the reference's probabilities, read out through values that are one-hot."""
@@ -73,7 +73,7 @@ class _Attention:
             probe = np.zeros(values.shape)
             np.moveaxis(probe, self.axis, -2)[...] = np.eye(length, width, -start)
             parts.append(self._queries(call, call.run({self.q: q, self.v: probe}, position=0)))
-        return np.log(np.concatenate(parts, axis=-1)[..., :length])
+        return np.asarray(np.log(np.concatenate(parts, axis=-1)[..., :length]))
 
     def _scale_and_bias(self, call: Call) -> tuple[float, Array]:
         if self not in call.cache:

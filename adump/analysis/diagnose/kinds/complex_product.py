@@ -10,6 +10,8 @@ from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
 from adump.model.dtypes import Array
 
+KIND = "wrong complex product"
+_MOST_TERMS = 8
 _PARTS = ("re", "im")
 _RIGHT = np.array([[1, 0, 0, -1], [0, 1, 1, 0]])  # each part of the result, from the four products
 
@@ -26,6 +28,16 @@ def _predict(slots: tuple[int, int], weights: Array, call: Call) -> Array:
     return np.asarray(real + 1j * imaginary)
 
 
+def _in_place(slots: tuple[int, int], axis: int, call: Call) -> Array:
+    a, b = (call.inputs[slot].values for slot in slots)
+    imaginary = _products(slots, call)[1]
+    for at in range(a.shape[axis]):
+        only = a * (np.arange(a.shape[axis]) == at).reshape(-1, *[1] * (a.ndim - axis - 1))
+        factor = call.run({slots[0]: only, slots[1]: np.ones_like(b)})
+        imaginary = imaginary + factor.imag * call.run({slots[0]: only}).real
+    return np.asarray(call.expected.real + 1j * imaginary)
+
+
 def propose(call: Call) -> Iterator[Hypothesis[Call]]:
     factors = [x for x in call.floats if x.values.dtype.kind == "c"]
     if len(factors) != 2 or call.actual.dtype.kind != "c" or not np.isfinite(call.actual).all():
@@ -33,6 +45,15 @@ def propose(call: Call) -> Iterator[Hypothesis[Call]]:
     slots = factors[0].slot, factors[1].slot
     if not call.gives(_predict(slots, _RIGHT, call)):
         raise NoPrediction
+    for one, other in itertools.permutations(factors):
+        text = (
+            "the complex product is computed in place: the imaginary part uses the new real "
+            f"part, which has overwritten re({other.name})"
+        )
+        for axes in itertools.product(one.long_axes(), other.long_axes()):
+            if one.shape[axes[0]] == other.shape[axes[1]] <= _MOST_TERMS:
+                predict = partial(_in_place, (one.slot, other.slot), axes[0])
+                yield Hypothesis(KIND, text, predict)
     columns, got = _products(slots, call)[:, call.bad].T, call.actual[call.bad]
     weights = np.rint(np.linalg.lstsq(columns, np.stack([got.real, got.imag], 1))[0].T)
     # Weights of rank one, as complex numbers, change a factor or the result, which is said better.
@@ -50,4 +71,4 @@ def propose(call: Call) -> Iterator[Hypothesis[Call]]:
             elif weight != due:
                 told.append(f"the {part} part has {weight:+g} times {term}")
     text = f"the complex product is wrong: {'; '.join(told)}"
-    yield Hypothesis("wrong complex product", text, partial(_predict, slots, weights))
+    yield Hypothesis(KIND, text, partial(_predict, slots, weights))

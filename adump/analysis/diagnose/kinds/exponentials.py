@@ -1,6 +1,7 @@
 """The heart of softmax and attention: masked scores, their exponentials, and the sum of those."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ def exponentials(steps: Steps, products: Array, scale: float, bias: Array) -> Ex
     top = np.where(top > -np.inf, top, 0)
     upper, lower = _subtracted(steps, summed, top)
     weights, terms = np.exp(masked - upper), np.exp(summed - lower)
-    if steps.target in ("each exponential", ""):
+    if steps.tests("each exponential"):
         weights = terms = steps.value("each exponential", weights)
     total = steps.reduce(["the denominator"], np.add, terms)
     total = total + steps.constant("wrong step", "the constant added to the denominator", 0.0)
@@ -56,12 +57,26 @@ def exponentials(steps: Steps, products: Array, scale: float, bias: Array) -> Ex
     text = "{} lanes of padding join the denominator as zeros, not -inf"
     if count := steps.sized("padding counted", text, [n - length for n in padded]):
         total = total + count * np.exp(-top)
+    text = "{} lanes of padding join the denominator as ones: they are masked before exp, to 0"
+    total = total + steps.sized("padding counted", text, [n - length for n in padded])
+    text = "the running maximum and sum are another row's: they are read {}"
+    sources = partial(reducing.other_rows, top.size)
+    if (source := steps.choice("wrong row", text, sources)) is not None:
+        total = np.exp((top + np.log(total)).ravel()[source].reshape(top.shape) - top)
+    text = "each {} rows share one denominator: the sum runs over the whole tile"
+    if size := steps.sized("wrong axis", text, [*indexing.tiles(top.size), top.size]):
+        sums = reducing.by_block(np.logaddexp, (top + np.log(total)).ravel(), size)
+        total = np.exp(reducing.spread(sums, size, top.size).reshape(top.shape) - top)
+    text = "each block of {} is divided by the running sum so far, not by the final denominator"
+    if size := steps.sized(_ONLINE, text, indexing.tiles(length)):
+        total = reducing.spread(reducing.by_block(np.add, terms, size).cumsum(-1), size, length)
     text = "the running maximum and sum are {}"
     rows = int(np.prod(top.shape))
     if carry := steps.choice("accumulated", text, lambda: reducing.carries(rows, top.shape[:-1])):
         total = np.exp(carry(np.logaddexp, top + np.log(total)) - top)
+    splits = indexing.tiles(length, [-(-length // parts) for parts in (2, 3, 4, 8)])
     text = "each block of {} is normalised alone, and the blocks are averaged, not weighted"
-    if size := steps.sized("blocks apart", f"{text} by their log-sum-exp", indexing.tiles(length)):
+    if size := steps.sized("blocks apart", f"{text} by their log-sum-exp", splits):
         sums = reducing.by_block(np.add, terms, size)
         weights = np.nan_to_num(weights / reducing.spread(sums, size, length))
         total = (sums > 0).sum(-1, keepdims=True).astype(float)

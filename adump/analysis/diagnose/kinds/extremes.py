@@ -74,9 +74,9 @@ def _index(slot: int, layout: Layout, sign: int, call: Call, steps: Steps) -> Ar
     if steps.slip("wrong tie", "of tied elements the last wins, not the first"):
         return np.asarray(length - 1 - rows[..., ::-1].argmax(-1))
     if steps.slip("wrong start", f"the running {best} starts at 0, its initial value, not at inf"):
-        return np.where(top > 0, found, 0)
+        return np.asarray(np.where(top > 0, found, 0))
     if steps.slip("padding counted", f"padding, loaded as zero, wins the {best}"):
-        return np.where(top >= 0, found, length)
+        return np.asarray(np.where(top >= 0, found, length))
     if size := steps.sized("wrong tie", "of tied blocks of {} the last wins, not the first", sizes):
         block = (length - 1 - rows[..., ::-1].argmax(-1, keepdims=True)) // size
         return np.asarray(np.where(np.arange(length) // size == block, rows, -np.inf).argmax(-1))

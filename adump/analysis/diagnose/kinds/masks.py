@@ -63,7 +63,7 @@ def _changed(right: Array) -> Iterator[tuple[str, "_Mask"]]:
         for way, text in {
             "high up": f"{name} works by whole tiles: the diagonal or last {tile} is not masked",
             "high down": f"{name} works by whole tiles: the diagonal or last {tile} is missing",
-            "high before": f"the loop over keys stops before {name}'s diagonal {tile}: it is missing",
+            "high before": f"the loop over keys misses {name}'s diagonal {tile}",
             "low down": f"the mask's window starts at a whole {tile}: that tile is not masked",
             "low up": f"the mask's window skips its first, partial {tile}",
             "rows together": f"{name} is that of the last query in each {tile}",

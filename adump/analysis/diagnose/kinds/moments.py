@@ -14,6 +14,7 @@ from adump.model.dtypes import Array
 
 VARIANCE = "the variance"
 _BOTH = "each of the statistics (mean and variance)"
+_ONE_PASS = "each of the statistics (the sums of x and of x^2)"
 _MOST_GROUPS = 64
 
 
@@ -87,6 +88,16 @@ def of_rows(steps: Steps, rows: Array, centred: bool, correction: int) -> tuple[
         starts = np.arange(0, rows.size, length).reshape(*rows.shape[:-1], 1)
         rows = flat[starts + np.arange(length + count)]
         steps.has_gaps = True
+    flat = rows.reshape(-1, rows.shape[-1])
+    text = "the statistics (mean and variance) are another row's: they are read {}"
+    sources = partial(reducing.other_rows, len(flat))
+    if (source := steps.choice("wrong row", text, sources)) is not None:
+        rows = flat[source].reshape(rows.shape)
+    text = "each {} rows share one mean and variance: the statistics run over the whole tile"
+    if size := steps.sized("wrong axis", text, indexing.tiles(len(flat))):
+        pooled = [_block_means(power.mean(-1), size) for power in (flat * centred, flat**2)]
+        mean, square = (values.reshape(*rows.shape[:-1], 1) for values in pooled)
+        return mean, square - mean**2
     text = f"the statistics count {{}} lanes of zero padding, and divide by more than {length}"
     if count := steps.sized("padding counted", text, extra if centred else ()):
         rows, length = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, count)]), length + count
@@ -114,10 +125,9 @@ def of_rows(steps: Steps, rows: Array, centred: bool, correction: int) -> tuple[
     if centred:
         total = total + steps.sized("padding counted", f"{text} to the variance", extra) * mean**2
     variance = total / _variance_divisor(steps, divisor, correction)
-    text = "the one-pass variance's sums, of x and of x^2, both lack their last {} terms (missing)"
-    if centred and (count := steps.sized("dropped term", text, {length % n for n in sizes} - {0})):
-        mean = rows[..., :-count].sum(-1, keepdims=True) / length
-        variance = (rows[..., :-count] ** 2).sum(-1, keepdims=True) / length - mean**2
+    if centred and steps.tests(_ONE_PASS):
+        sums = [steps.reduce([_ONE_PASS], np.add, terms) / length for terms in (rows, rows**2)]
+        mean, variance = sums[0], sums[1] - sums[0] ** 2
     text = f"the one-pass variance divides by the padded length {{}}, not {length}"
     if centred and (count := steps.sized("wrong divisor", text, [length + n for n in extra])):
         variance = (rows**2).sum(-1, keepdims=True) / count - mean**2

@@ -62,6 +62,9 @@ _CHANGES: dict[str, Callable[[_Windows], _Windows]] = {
     "moves by its own size, not by the stride": lambda w: _Windows(
         w.length, *(np.arange(len(w.start)) * (w.stop[0] - w.start[0]) + at[0] for at in w[1:])
     ),
+    "moves by 1: the stride is ignored": lambda w: _Windows(
+        w.length, *(np.arange(len(w.start)) + at[0] for at in w[1:])
+    ),
     "is clamped to start inside the input, keeping its size": lambda w: w._replace(
         start=w.start.clip(0), stop=w.stop - w.start + w.start.clip(0)
     ),

@@ -12,7 +12,12 @@ from adump.model.dtypes import Array
 
 Reduce = Callable[[np.ufunc, Array], Array]
 
-NEUTRAL = {np.add: 0.0, np.multiply: 1.0, np.maximum: -np.inf, np.minimum: np.inf}
+NEUTRAL: dict[np.ufunc, float] = {
+    np.add: 0.0,
+    np.multiply: 1.0,
+    np.maximum: -np.inf,
+    np.minimum: np.inf,
+}
 _MOST_ROWS_APART = 16
 _MOST_STEPS = 512  # of a narrow accumulator, which are simulated one by one
 
@@ -93,6 +98,14 @@ def carries(rows: int, sides: tuple[int, ...] = ()) -> Iterator[tuple[str, Reduc
     for run in dict.fromkeys((*range(2, _MOST_ROWS_APART + 1), 32, 64, *sides, *shares)):
         if 1 < run < rows:
             yield f"{stale} the previous rows of its program's {run}", partial(_running, 1, run)
+
+
+def other_rows(rows: int) -> Iterator[tuple[str, Array]]:
+    """The ways that a value for each row is taken from another one."""
+    for kind, text, source in indexing.remaps(rows) if rows > 1 else ():
+        inside = source.min() >= 0 and source.max() < rows
+        if inside and (kind == "repeated" or text.startswith("shifted by one")):
+            yield text, source
 
 
 def _running(apart: int, run: int, how: np.ufunc, totals: Array) -> Array:

@@ -17,7 +17,7 @@ from adump.model import dtypes
 from adump.model.dtypes import Array
 
 KIND = "wrong carry"
-_NEUTRAL = {**reducing.NEUTRAL, np.logaddexp: -np.inf}
+_NEUTRAL: dict[np.ufunc, float] = {**reducing.NEUTRAL, np.logaddexp: -np.inf}
 _MOST_BLOCKS = 128
 
 
@@ -52,9 +52,10 @@ _CARRIES: dict[str, Callable[[_Block], Array]] = {
 
 def propose(call: Call) -> Iterator[Hypothesis[Call]]:
     full = [x for x in call.operands if x.shape == call.shape and x.values.dtype.kind != "c"][:2]
+    flags = False, True
     for x in full:
         decays = [None, *(other.slot for other in call.floats if other is not x)]
-        for axis, backwards, exclusive in itertools.product(x.long_axes(), *[(False, True)] * 2):
+        for axis, backwards, exclusive in itertools.product(x.long_axes(), flags, flags):
             forms = [_Scan(x.slot, axis, how, None, backwards, exclusive) for how in _NEUTRAL]
             forms += [_Scan(x.slot, axis, np.add, a, backwards, exclusive) for a in decays[1:3]]
             for form in forms:
@@ -124,9 +125,7 @@ class _Scan:
                 passed, size = rule, found
         narrow = ""
         for name in ("bfloat16", "float16"):
-            text = (
-                f"{rounding.PREFIX}the carry (accumulator) is rounded to {name} every {{}} elements"
-            )
+            text = f"{rounding.PREFIX}the accumulator is {name}, rounded every {{}} steps"
             if found := steps.sized(rounding.KIND, text, [*sizes, 1] if length <= 4096 else sizes):
                 narrow, size = name, found
         ways = {

@@ -118,7 +118,7 @@ def _last(size: int, turn: Array, count: Array) -> Array:
 
 
 def _to_whole(size: int, count: Array) -> Array:
-    return -count % size
+    return np.asarray(-count % size)
 
 
 def _recounted(step: int, weights: Array) -> Array:

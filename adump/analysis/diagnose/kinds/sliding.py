@@ -63,13 +63,13 @@ def _recognised(call: Call, x: Operand) -> _Window | None:
         if growth > 0 and growth % 2 == 0 and 2 * _MARGIN % growth == 0:
             one = _Window(x.slot, {axis: (grown[0], 2 * _MARGIN // growth)}, 0.0)
             inner = one.crop(call, result)
-            apart = axis == 0 and len(x.shape) > 1 and growth == 2 * _MARGIN
             reached = np.isnan(inner)
-            if inner.shape == call.shape and not reached.all():
-                same = call.gives(np.where(reached, call.run(), inner))
-                if same and (reached.any() or growth < 2 * _MARGIN or inner.shape != x.shape):
-                    if reached.any() or not apart:
-                        axes[axis] = one.axes[axis]
+            if inner.shape != call.shape or reached.all():
+                continue
+            # Along a batch, no window reaches the margin, and the result grows just as much.
+            slides = reached.any() or call.shape[grown[0]] != x.shape[axis]
+            if slides and call.gives(np.where(reached, call.run(), inner)):
+                axes[axis] = one.axes[axis]
     if not 0 < len(axes) <= _MOST_AXES:
         return None
     for neutral in (0.0, -np.inf, np.inf):

@@ -129,8 +129,9 @@ def _backward(grad: int, result: int, axis: int, log: bool, call: Call, steps: S
     dot = steps.value("the row's dot product", steps.reduce(["the row's sum"], np.add, terms))
     if steps.slip("step missing", "the row's sum is missing: only the Jacobian's diagonal is used"):
         dot = terms
+    values: Array = g - p * dot if log else p * (g - dot)
     if steps.slip("wrong step", "y multiplies the wrong part: the brackets are misplaced"):
-        return np.moveaxis(p * (g - dot) if log else p * g - dot, -1, axis)
+        values = p * (g - dot) if log else p * g - dot
     if steps.slip("step missing", "the final product with y is missing"):
-        return np.moveaxis(g - dot, -1, axis)
-    return np.moveaxis(g - p * dot if log else p * (g - dot), -1, axis)
+        values = g - dot
+    return np.moveaxis(values, -1, axis)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from adump.analysis.diagnose import indexing, rounding, solving
+from adump.analysis.diagnose import rounding, solving
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import ROUNDING_SPARE, Hypothesis, NoPrediction
 from adump.analysis.diagnose.kinds import reducing
@@ -32,6 +32,10 @@ class Steps:
         if not self.target:
             self.proposers.setdefault(name, partial(proposer, name, *details))
         return name == self.target
+
+    def tests(self, name: str) -> bool:
+        """Whether this run needs the step `name`, which the formula may otherwise leave out."""
+        return self.target in (name, "")
 
     def slip(self, kind: str, text: str) -> bool:
         """Whether to make the mistake that `text` describes."""
@@ -152,14 +156,13 @@ def _values(
     )
     if factor:
         lengths = [n for x in call.operands for n in x.shape]
-        text = f"{name} is scaled by {factor:g}{solving.meaning(factor, lengths, max(call.unit, 1e-4))}"
+        meaning = solving.meaning(factor, lengths, max(call.unit, 1e-4))
+        text = f"{name} is scaled by {factor:g}{meaning}"
         yield step.making("wrong step", text, partial(np.multiply, factor), solving.FITTED_BITS)
     if len(shape) > 1 and shape[-1] == 1:
-        rows = int(np.prod(shape))
-        for kind, text, source in indexing.remaps(rows):
-            if kind != "permuted" and ("stale" in text or "index" in text) and source.max() < rows:
-                text = f"{name} is taken from another row: {text}"
-                yield step.making("wrong row", text, partial(_from_rows, source))
+        for text, source in reducing.other_rows(int(np.prod(shape))):
+            text = f"{name} is another row's: it is read {text}"
+            yield step.making("wrong row", text, partial(_from_rows, source))
 
 
 def _from_rows(source: Array, values: Array) -> Array:

@@ -110,6 +110,8 @@ def _apply(steps: Steps, ufunc: np.ufunc, method: str, inputs: Any, options: Any
         for side, value in zip(sides, inputs, strict=False):
             if steps.slip("step missing", f"{name} is missing{side}"):
                 result = np.broadcast_to(value, result.shape).astype(result.dtype)
+    if ufunc is np.divide and steps.slip("step missing", f"{name} lacks its numerator"):
+        result = np.broadcast_to(1 / np.asarray(inputs[1]), result.shape).copy()
     if result.dtype.kind in "fc":
         result = steps.value(f"the result of {name}", result)
     if "out" in options:
@@ -145,7 +147,7 @@ def _call(steps: Steps, function: Callable[..., Any], args: Any, kwargs: Any) ->
         if steps.slip("step missing", f"{name} is missing{which}"):
             return np.broadcast_to(args[at], result.shape).astype(result.dtype)
     for at in (1, 2) if name else ():
-        if np.ndim(args[at]) == 0 and args[at] != 0:
-            if steps.slip("wrong constant", f"{name} uses 0 in place of {args[at]}"):
-                return function(*args[:at], 0.0, *args[at + 1 :], **kwargs)
+        constant = np.ndim(args[at]) == 0 and args[at] != 0
+        if constant and steps.slip("wrong constant", f"{name} uses 0 in place of {args[at]}"):
+            return function(*args[:at], 0.0, *args[at + 1 :], **kwargs)
     return result

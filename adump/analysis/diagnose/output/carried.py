@@ -55,6 +55,8 @@ def _predict(distances: list[int], base: Array | float, whole: bool, view: View)
 def carried_over(view: View, base: Array | float = 0.0) -> Iterator[Hypothesis[View]]:
     if view.bad.sum() < _FEWEST_WRONG or not np.isfinite(view.residual).all():
         return
+    if np.unique(view.actual[view.witnesses]).size < _FEWEST_WRONG // 2:
+        return
     for whole in (True, False):
         if distances := _distances(view, _held(view, base, whole)):
             earlier = "the result" if whole else "only the terms of the result"
@@ -80,5 +82,5 @@ def _distance_words(view: View, distances: list[int]) -> str:
     text = f"{size // strides[axis]} {way} it along axis {axis}"
     if len(distances) > 1:
         return f"{text}, or of another previous tile"
-    fresh = ~view.bad.any(axis=tuple(at for at in range(len(shape)) if at != axis))
+    fresh = ~np.asarray(view.bad.any(tuple(at for at in range(len(shape)) if at != axis)))
     return f"{text}; it starts afresh at {words.spans(fresh)}" if fresh.any() else text

@@ -9,7 +9,9 @@ from adump.model.tensor import Tensor
 
 
 def _holding(kind: str, text: str, values: Tensor, bound: Tensor | None = None) -> Hypothesis[View]:
-    return Hypothesis(kind, text, lambda view: values.read(view.box), bound=bound and bound.read)
+    return Hypothesis(
+        kind, text, lambda view: values.read(view.box), bound=bound.read if bound else None
+    )
 
 
 def by_other_packages(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:

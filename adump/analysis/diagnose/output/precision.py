@@ -76,7 +76,7 @@ def _is_noise(view: View) -> bool:
         return False
     if view.bad[live].mean() < 0.2:
         return False
-    # An error that is a function of the value or of the row, as a wrong formula's is, is no rounding.
+    # An error that follows the value or the row, as a wrong formula's does, is no rounding.
     signs, relative = np.sign(error.real), np.sign((error / due).real)
     orders = signs[np.argsort(due.real)], signs, relative
     return all(abs((order[1:] * order[:-1]).mean()) <= _MOST_ORDER for order in orders)

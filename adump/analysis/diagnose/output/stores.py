@@ -52,6 +52,16 @@ def _predict(offsets: Sequence[Array], view: View) -> Array:
     return stored(view, view.expected, offsets)
 
 
+def _split_by(axis: int, width: int, view: View) -> Array:
+    shape = view.bad.shape
+    rows, columns = np.divmod(np.arange(shape[axis] * shape[axis + 1]), width)
+    merged = view.expected.reshape(*shape[:axis], -1, *shape[axis + 2 :])
+    values = merged.take(rows * shape[axis + 1] + columns, axis, mode="clip")
+    outside = (rows >= shape[axis]) | (columns >= shape[axis + 1])
+    gaps = np.broadcast_to(outside.reshape(-1, *[1] * (len(shape) - axis - 2)), values.shape)
+    return np.ma.masked_array(values, gaps).reshape(shape)
+
+
 def misplaced(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     shape = mismatch.location.shape
     if not mismatch.in_view or mismatch.location.count < _FEWEST_WRONG:
@@ -70,6 +80,14 @@ def misplaced(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
                 changed = indexing.with_stride(strides, axis, stride, outer_too=outer)
                 offsets = [at * step for at, step in zip(ranges, changed, strict=True)]
                 yield Hypothesis("wrong stride", text, partial(_predict, offsets))
+    for axis, length in enumerate(shape[:-1]):
+        for other in dict.fromkeys(n for sides in others for n in sides):
+            if length > 1 and 1 < other != shape[axis + 1]:
+                text = (
+                    f"the flat index is split into axes {axis} and {axis + 1} by a width (row "
+                    f"pitch) of {other}, not {shape[axis + 1]}"
+                )
+                yield Hypothesis("wrong stride", text, partial(_split_by, axis, other))
     for axis, length in enumerate(shape):
         for kind, text, target in indexing.remaps(length) if length > 1 else ():
             if kind == "permuted" or "stale" in text:

@@ -1,5 +1,6 @@
 """Right values rearranged within tiles, or as the parts of complex numbers."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,7 +11,11 @@ from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.model.dtypes import Array
 
+# From rows and columns to those that their values come from.
+Move = Callable[[Array, Array], tuple[Array, Array]]
+
 _FEWEST_WRONG = 8
+_SIDES = (2, 4, 8, 16, 32, 64, 128)
 
 
 def _along(axis: int, source: Array, view: View) -> Array:
@@ -22,7 +27,7 @@ def _along(axis: int, source: Array, view: View) -> Array:
     return np.ma.masked_array(values, np.broadcast_to(gaps, values.shape))
 
 
-def _in_plane(move: Callable[[Array, Array], tuple[Array, Array]], view: View) -> Array:
+def _in_plane(move: Move, view: View) -> Array:
     """Each element of the last two axes comes from where `move` says."""
     down, across = view.box[-2:]
     rows, columns = np.broadcast_arrays(*move(*np.ogrid[down, across]))
@@ -56,25 +61,23 @@ def within_tiles(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
                 if kind == "permuted" and source[0] != length - 1:
                     text = f"permuted: {mismatch.word(axis)} is written {text}"
                     yield Hypothesis(kind, text, partial(_along, axis, source), everywhere=True)
+    for kind, text, move in plane_moves(shape):
+        yield Hypothesis(kind, text, partial(_in_plane, move), everywhere=True)
+
+
+def plane_moves(shape: tuple[int, ...]) -> Iterator[tuple[str, str, Move]]:
+    """Rearrangements of the tiles of the last two axes, or within them."""
     if len(shape) < 2:
         return
-    sizes = [[n for n in (2, 4, 8, 16, 32, 64, 128) if n <= length] for length in shape[-2:]]
-    for height in sizes[0]:
-        for width in sizes[1]:
-            tile = f"{height} x {width}"
-            for kind, text, move in (
-                ("transposed", f"transposed within each tile of {tile}", _tile_transposed),
-                ("permuted", f"the row and column of each {tile} tile are swapped", _tiles_swapped),
-                (
-                    "permuted",
-                    f"a swizzle is not undone: column ^ row % {height} * {width // 2}",
-                    None,
-                ),
-            ):
-                moved = (
-                    partial(move, height, width) if move else partial(_swizzled, height, width // 2)
-                )
-                yield Hypothesis(kind, text, partial(_in_plane, moved), everywhere=True)
+    heights, widths = ([n for n in _SIDES if n <= length] for length in shape[-2:])
+    for height, width in itertools.product(heights, widths):
+        tile = f"{height} x {width}"
+        text = f"transposed within each tile of {tile}"
+        yield "transposed", text, partial(_tile_transposed, height, width)
+        text = f"the row and column of each {tile} tile are swapped"
+        yield "permuted", text, partial(_tiles_swapped, height, width)
+        text = f"a swizzle is not undone: the column is column ^ (row % {height} * {width // 2})"
+        yield "permuted", text, partial(_swizzled, height, width // 2)
 
 
 def _holds_right_values(view: View) -> bool:

@@ -47,7 +47,7 @@ def poisoned(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
 
 
 def in_a_block(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
-    """Zeros that fill one box or run, which takes no search of the call to understand."""
+    """Zeros that fill one box or run, or a constant that fills a tail: no call need be tried."""
     if mismatch.check.actual.dtype_name == "bool":
         return
     yield from _overrun(mismatch)
@@ -55,6 +55,8 @@ def in_a_block(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     box = tuple(slice(at.min(), at.max() + 1) for at in np.nonzero(view.bad))
     if mismatch.location.is_solid or not view.actual[box].any():
         yield from _zeros(mismatch)
+    if mismatch.location.is_solid and _is_tail(mismatch) and np.isfinite(mismatch.wrong.actual[0]):
+        yield from anywhere(mismatch)
 
 
 def _zeros(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:

@@ -126,6 +126,11 @@ def scaled(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
         return
     shown = factor if abs(factor.imag) > 1e-2 * abs(factor - 1) else factor.real
     digits = 4 + max(int(-np.log10(abs(factor - 1) or 1)) - 1, 0)
+    if (
+        abs(factor.imag) < mismatch.unit
+        and abs(round(factor.real, 1) / factor - 1) < mismatch.unit / 2
+    ):
+        shown = round(factor.real, 1)
     text = f"scaled by {shown:.{digits}g}"
     if mismatch.op and isinstance(shown, float):
         sizes = [n for tensor in mismatch.op.inputs for n in (*tensor.shape, tensor.size)]
