@@ -24,7 +24,7 @@ def explain(reference, inputs, output, **attrs):
 
 
 def with_pitch(x, pitch):
-    return np.resize(x, (len(x), pitch))[:, : x.shape[1]]
+    return x.ravel()[np.arange(len(x))[:, None] * pitch + np.arange(x.shape[1])]
 
 
 def put(array, key, values):
@@ -146,7 +146,7 @@ CASES = {
         norm,
         [A],
         norm(A, lambda x, *axis, **more: np.var(x, *axis, ddof=1, **more)),
-        "wrong variance",
+        "scaled",
         "39, not 40",
     ),
     "any epsilon": (norm, [A], norm(A, eps=0.0037), "wrong epsilon", "eps=0.0037"),
@@ -182,7 +182,7 @@ CASES = {
     ),
     "lanes": (lambda x: x.max(1), [A], A[:, np.arange(40) % 8 < 4].max(1), "dropped term", "4..7"),
     "index": (lambda t, i: t[i], [B, INDEX], B[INDEX + 1], "wrong index", "one too high"),
-    "own formula": (gated, [Q, K], Q / (1 + np.exp2(-Q)) * K, "", "0.693"),
+    "own formula": (gated, [Q, K], Q / (1 + np.exp2(-Q)) * K, "wrong step", "is done as exp2"),
 }
 
 
@@ -191,7 +191,7 @@ def test_a_bug_is_explained(name):
     reference, inputs, output, kind, words = CASES[name]
     found = explain(reference, inputs, output)
     assert words in found.text
-    assert found.kind == (kind or found.kind)
+    assert found.kind == kind
 
 
 def test_bfloat16():
@@ -202,8 +202,10 @@ def test_bfloat16():
 
 def test_a_cast_that_truncates():
     x = A.astype(ml_dtypes.bfloat16)
-    cut = ((bf16(A) * np.float32(1.7)).view("u4") & 0xFFFF0000).view("f4")
-    assert explain(lambda x: x * 1.7, [x], cut).kind == "truncated"
+    cut = ((bf16(A) * np.float32(1.7)).view("u4") & 0xFFFF0000).view("f4").astype(x.dtype)
+    path = write("run.h5", info("k", [x], [cut], "K"))
+    result = adump.diff(path, references={"K": lambda x: x * 1.7}, rtol=2**-8, atol=0)
+    assert result.first_fault.diagnosis.kind == "truncated"
 
 
 def test_an_argument():

@@ -190,6 +190,10 @@ class Call(View):
         given += [x.values.real.item() for x in self.operands if x.values.size == 1]
         return [float(value) for value in dict.fromkeys(given) if abs(value) < 1e300]
 
+    def lengths(self) -> list[int]:
+        """The lengths of all axes, one of which a kernel may take for another."""
+        return list(dict.fromkeys(n for x in self.operands for n in x.memory.shape if n > 1))
+
     def tile_hints(self) -> list[int]:
         """Where the errors begin along each axis, which is often a tile's size."""
         first = (int(at.min()) for at in np.nonzero(self.bad) if at.size)

@@ -54,7 +54,7 @@ class Stage:
     """Explainers that compete. Of two that fit equally, the earlier is told first."""
 
     explainers: tuple[Explainer, ...]
-    last_resort: bool = False  # its evidence is weaker, so it runs only if all else found nothing
+    last_resort: bool = False  # it runs only if the stages before it found nothing at all
 
 
 def _output(*proposers: Callable[[Mismatch], Iterable[Hypothesis[View]]]) -> tuple[Explainer, ...]:
@@ -89,7 +89,7 @@ STAGES = (
     Stage(_output(values.signs_and_parts, precision.rounded, unwritten.unchanged)),
     Stage(
         (
-            *_output(values.out_of_range, values.scaled),
+            *_output(unwritten.altogether, values.out_of_range, values.scaled),
             *_call(arguments.misread),
             *_KINDS,
             *_call(input_values.fitted),
@@ -118,7 +118,7 @@ STAGES = (
     ),
     Stage(_call(reads.indices)),
     Stage(_call(reads.offsets, reads.tile_steps, reads.slices)),
-    Stage(_call(terms.flat_weights, terms.weights_inside, first_only=True)),
+    Stage(_call(terms.flat_weights, terms.weights_inside, first_only=True), last_resort=True),
     Stage(_call(accumulators.narrow, accumulators.not_cleared)),
     Stage(_call(traced.propose)),
     Stage(_call(reads.pitches)),

@@ -13,7 +13,7 @@ NARROW_UNIT = 1e-4  # types of 16 bits and fewer round more coarsely than this
 # Misfits, in roundings. One rounding to a narrow type gives 0.2 to 0.3; sums in float32 give tens.
 _CLOSE_NARROW, _LOOSE_NARROW, _CLOSE_WIDE = 0.35, 1.5, 64.0
 _LEAST_GAIN_BITS = 1.5  # per wrong element: a prediction is about 3 times nearer than the reference
-_BITS_PER_EXACT_VALUE = 4.0
+_BITS_PER_EXACT_VALUE = 8.0
 _MOST_BITS = 24.0
 _LEAST_CLAIMED = 0.1  # of the wrong elements, where a hypothesis cannot know them all
 

@@ -23,7 +23,7 @@ _FEWEST_LOCAL = 16  # wrong elements, for a change that is made in only a part o
 _LEAST_LOCAL_DENSITY = 0.6  # of that part; in 16 bits, many of its errors stay within the bound
 _MOST_TOLD = 3
 _SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end the search
-_BLANKING = ("overflow", "masked row", "wrong epsilon", "lower precision")
+_BLANKING = ("overflow", "masked row", "wrong epsilon", "wrong start")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Search:
         found: list[Finding] = []
         for stage in STAGES:
             if stage.last_resort and (found or self.budget.note):
-                break
+                continue
             for explainer in stage.explainers:
                 if explainer.changes_call and (not with_calls or self.budget.note):
                     continue
@@ -140,8 +140,9 @@ class Search:
 
     @cached_property
     def _is_blank(self) -> bool:
-        """Whether no element is finite, which almost any slip can bring about."""
-        return not np.isfinite(self.mismatch.view.actual).any()
+        """Whether all elements are NaN, or all zero, which almost any slip can bring about."""
+        actual = self.mismatch.view.actual
+        return not (np.isfinite(actual).any() and actual.any())
 
     def _holds(self, finding: Finding) -> bool:
         fit, hypothesis = finding.fit, finding.hypothesis

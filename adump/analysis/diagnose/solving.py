@@ -52,6 +52,23 @@ def solve(view: View, predict: Callable[[float], Array], start: float) -> float 
     return value
 
 
+def loop_end(view: View, predict: Callable[[int], Array], length: int) -> list[int]:
+    """Where a loop may stop, by bisection: each step that is left out moves the result further
+    along the error."""
+    low, high, error = 1, length, np.nan_to_num(view.residual / view.scale**2)
+    try:
+        while high - low > 1:
+            middle = (low + high) // 2
+            predicted = np.asarray(predict(middle))
+            if predicted.shape != error.shape:
+                return []
+            too_far = np.vdot(error, np.nan_to_num(predicted - view.actual)).real > 0
+            low, high = (middle, high) if too_far else (low, middle)
+    except NoPrediction:
+        return []
+    return [end for end in (high, low, high + 1, low - 1) if 1 < end < length]
+
+
 def _squares(values: Array) -> float:
     return float(np.vdot(values, values).real)
 

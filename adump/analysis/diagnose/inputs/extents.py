@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from adump.analysis.diagnose import indexing, words
+from adump.analysis.diagnose import indexing, solving, words
 from adump.analysis.diagnose.call import Call, Operand
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
 from adump.analysis.diagnose.inputs.unknowns import Loaded, run_with_gaps
@@ -119,10 +119,17 @@ def _shorter(axes: Axes, kept: Array, call: Call) -> Array:
     return whole
 
 
+def _up_to(axes: Axes, call: Call, end: int) -> Array:
+    return _taken(call, axes, np.arange(end))
+
+
 def too_short(call: Call) -> Iterator[Hypothesis[Call]]:
     for axes in _loops(call):
         length, place = _length(call, axes), _place(call, axes)
-        for kept in indexing.subsets(length, call.tile_hints()):
+        ends = solving.loop_end(call, partial(_up_to, axes, call), length)
+        for kept in indexing.subsets(length, [*call.tile_hints(), *ends]):
+            if kept.sum() == 1:  # the reference would broadcast it
+                continue
             text = f"elements {words.spans(~kept)} along {place} are missing{words.role(~kept)}"
             yield Hypothesis("dropped term", text, partial(_shorter, axes, kept))
 

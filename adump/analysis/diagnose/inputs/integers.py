@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,13 +21,14 @@ KIND = "wrong index"
 def misread(call: Call) -> Iterator[Hypothesis[Call]]:
     for operand in (x for x in call.operands if x.is_index):
         values = operand.values
-        for text, change in _changes(values):
+        for text, change in _changes(values, call.lengths()):
             other = np.asarray(change(values))
             if not np.array_equal(other, values):
                 yield changed(KIND, text, [operand], partial(_typed, change))
                 predict = partial(_partly_valid, operand.slot, change)
                 yield Hypothesis(KIND, f"{operand.name} is {text}", predict, operand.name)
         yield from _packed(call, operand)
+        yield from _bounded(call, operand)
         yield from _negative(call, operand)
         for table in call.operands:
             yield from _indirect(operand, table)
@@ -46,7 +48,7 @@ def _partly_valid(slot: int, change: Change, call: Call) -> Array:
     return run_with_gaps(call, {slot: (np.where(known, other, values).astype(values.dtype), known)})
 
 
-def _changes(values: Array) -> Iterator[tuple[str, Change]]:
+def _changes(values: Array, lengths: list[int]) -> Iterator[tuple[str, Change]]:
     top = int(values.max())
     yield "one too high (off by one)", lambda i: i.astype(np.int64) + 1
     yield "one too low (off by one)", lambda i: i.astype(np.int64) - 1
@@ -73,7 +75,9 @@ def _changes(values: Array) -> Iterator[tuple[str, Change]]:
         yield f"cast to {name}, where it overflows and wraps", partial(_cast, name)
     for name in ("bfloat16", "float16", "float32"):
         yield f"rounded to {name}, which loses precision", partial(_cast, name)
-    for tile in tiles(top + 1):
+    for length in lengths:
+        yield f"clamped to {length - 1}, by the wrong length", partial(np.minimum, length - 1)
+    for tile in tiles(top + 1, lengths):
         yield (
             f"rounded down to whole tiles of {tile}: the tail is missing",
             partial(_tiled, tile, 0),
@@ -125,6 +129,18 @@ def _zero_point(slot: int, step: int, count: int, call: Call) -> Array:
     return np.asarray(
         call.run() + count * (call.run({slot: zeros + step}) - call.run({slot: zeros}))
     )
+
+
+def _bounded(call: Call, index: Operand) -> Iterator[Hypothesis[Call]]:
+    """A bounds check against the wrong length, which reads zeros for valid indices."""
+    top = index.values.max()
+    for table, limit in itertools.product(call.floats, call.lengths()):
+        for axis in (at for at in table.long_axes() if limit <= top < table.shape[at]):
+            text = f"{index.name} is masked by the wrong bound: indices from {limit} on read zeros"
+            kept = (np.arange(table.shape[axis]) < limit).reshape(
+                -1, *[1] * len(table.shape[axis + 1 :])
+            )
+            yield replace(changed(KIND, "", [table], partial(np.multiply, kept)), text=text)
 
 
 def _negative(call: Call, index: Operand) -> Iterator[Hypothesis[Call]]:

@@ -75,7 +75,14 @@ def layouts(call: Call) -> Iterator[Hypothesis[Call]]:
                     f"transposed, in another layout: as {[shape[at] for at in order]} in memory, "
                     f"with strides {list(strides)} and not {list(own)}"
                 )
-                yield misread("transposed", text, group, partial(strided, strides))
+                yield (read := misread("transposed", text, group, partial(strided, strides)))
+                if len(shape) == len(call.shape):
+                    predict = partial(
+                        _also_stored, read, indexing.strides_in_order(call.shape, full)
+                    )
+                    yield Hypothesis(
+                        read.kind, f"{read.text}, and the output is stored so", predict
+                    )
         if len(long) > 2:
             text = f"flipped along axes {len(shape) - 2} and {len(shape) - 1} (rotated, reversed)"
             yield misread("permuted", text, group, partial(_flipped_plane, shape))

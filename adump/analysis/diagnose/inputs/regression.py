@@ -13,6 +13,7 @@ from adump.model.dtypes import Array
 _SPARE_EQUATIONS = 8
 _MOST_SOLVED = 768  # terms whose weights are solved for one by one
 _MOST_ENDS = 1024  # places where a range may begin or end; the tail may begin anywhere
+_MOST_TILES = 64
 _MOST_RANGES = 4
 _MOST_LEVELS = 4
 _PERIODS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 6, 12, 24, 48, 96, 192)
@@ -49,7 +50,7 @@ def weightings(
             continue
         for digits in precisions:
             weights = np.r_[1 + change[:-1] @ sets, 1 + change[-1]]
-            whole = np.abs(weights - np.rint(weights)) < _WHOLE
+            whole = np.abs(weights - np.rint(weights)) < min(_WHOLE, 10.0 ** (2 - digits))
             weights = np.where(whole, np.rint(weights), np.round(weights, digits)) + 0.0
             levels = np.unique(weights)
             if 1 < np.unique(weights[:-1]).size <= _MOST_LEVELS and weights.tobytes() not in seen:
@@ -78,6 +79,11 @@ def _partitions(columns: Array, rest: Array, error: Array) -> Iterator[tuple[Arr
         yield from _ranges(classes @ columns, rest, error, classes)
         if size >= period + _SPARE_EQUATIONS:
             yield from _solved(classes @ columns, rest, error, classes)
+    for tile in (n for n in _PERIODS if n < count <= n * min(size - _SPARE_EQUATIONS, _MOST_TILES)):
+        blocks = (at // tile == np.arange(-(-count // tile))[:, None]).astype(float)
+        yield from _solved(blocks @ columns, rest, error, blocks)
+        if len(blocks) <= _MOST_LEVELS:
+            yield blocks, 0.0
     if count <= min(_MOST_SOLVED, size - _SPARE_EQUATIONS):
         yield from _solved(columns, rest, error, np.eye(count))
 

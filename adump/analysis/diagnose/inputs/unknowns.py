@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy.linalg import norm
 
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import NoPrediction, typical
@@ -39,7 +40,7 @@ def run_with_gaps(
     if all(known.all() for _, known in loads.values()):
         return plain
     matches = call.near(plain, call.witnesses)
-    nearer = np.linalg.norm(call.actual - plain) < 0.7 * np.linalg.norm(call.residual)
+    nearer = norm(call.actual - plain) < 0.7 * norm(call.residual)
     if matches.all() and call.near(plain).all():
         return plain
     if not (matches.mean() >= _FEWEST_CLAIMED or nearer or thorough):
@@ -48,7 +49,7 @@ def run_with_gaps(
     gaps = np.any([~(np.abs(change) <= 1e-9 * call.scale) for change in changes], axis=0)
     if (call.bad & ~gaps).sum() >= _FEWEST_CLAIMED * call.bad.sum():
         return np.ma.masked_array(plain, gaps)
-    return _projected(call, plain, changes)
+    return np.where(gaps, _projected(call, plain, changes, thorough), plain)
 
 
 def _filled(values: Array, known: Array, seed: int | None) -> Array:
@@ -60,10 +61,11 @@ def _filled(values: Array, known: Array, seed: int | None) -> Array:
     return np.where(known, values, noise)
 
 
-def _projected(call: Call, plain: Array, changes: list[Array]) -> Array:
+def _projected(call: Call, plain: Array, changes: list[Array], only_added: bool) -> Array:
     """Where unknown terms reach every output, as in a product, fit them by least squares.
 
-    A few unknown rows of one factor can move the result only within a small subspace.
+    A few unknown rows of one factor can move the result only within a small subspace. Unless they
+    are `only_added` to the right terms, the error must not lie within that subspace already.
     """
     rest = call.actual - plain
     if not plain.any() or plain.size > _MOST_PROJECTED or not np.isfinite([rest, *changes]).all():
@@ -75,9 +77,11 @@ def _projected(call: Call, plain: Array, changes: list[Array]) -> Array:
         basis, sizes, _ = np.linalg.svd(np.concatenate(moves, axis=1), full_matrices=False)
         basis = basis[:, sizes > 1e-9 * sizes[0]]
         reached = int(np.count_nonzero(np.abs(basis).max(axis=1, initial=0) > 1e-6))
-        known = np.moveaxis(plain, axis, 0).reshape(wanted.shape)
-        if np.linalg.norm(basis.conj().T @ known) > _MOST_ABSORBED * np.linalg.norm(known):
-            continue  # the fit could stand in for the known terms too, so it would prove nothing
+        # A fit that could stand in for the known terms too would prove nothing.
+        tested = [plain] if only_added else [plain, call.residual]
+        rows = (np.moveaxis(a, axis, 0).reshape(wanted.shape) for a in tested)
+        if any(norm(basis.conj().T @ a) > _MOST_ABSORBED * norm(a) for a in rows):
+            continue
         if basis.shape[1] <= min(reached, wanted.shape[1]) - _SPARE_DIMENSIONS:
             fitted = (basis @ (basis.conj().T @ wanted)).reshape(np.moveaxis(rest, axis, 0).shape)
             predicted = plain + np.moveaxis(fitted, 0, axis)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from adump.analysis.diagnose import indexing
-from adump.analysis.diagnose.call import Call
+from adump.analysis.diagnose.call import Call, Operand
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
 from adump.analysis.diagnose.kinds import reducing, softmax
 from adump.analysis.diagnose.kinds.exponentials import exponentials, log_sum, normalised
@@ -46,9 +46,9 @@ class _Attention:
             return values[..., None, :]
         return np.moveaxis(values, self.axis, -2)
 
-    def _keys(self, call: Call, slot: int, steps: Steps) -> Array:
+    def _keys(self, call: Call, values: Array, steps: Steps) -> Array:
         """Keys or values, with one head for each head of the queries."""
-        values = np.moveaxis(call.inputs[slot].values, self.axis, -2)
+        values = np.moveaxis(values, self.axis, -2)
         q = self._queries(call, call.inputs[self.q].values)
         if values.ndim < 3 or values.shape[-3] == q.shape[-3]:
             return values
@@ -79,7 +79,7 @@ class _Attention:
         if self not in call.cache:
             q = call.inputs[self.q].values
             bias = softmax.as_bias(self._logs(call, 0 * q))
-            k = self._keys(call, self.k, Steps("none"))
+            k = self._keys(call, call.inputs[self.k].values, Steps("none"))
             probe = q / (np.abs(q).max() * np.abs(k).max() or 1)
             products = self._queries(call, probe) @ k.swapaxes(-1, -2)
             scale = softmax.slope(self._logs(call, probe), bias, products)
@@ -97,7 +97,7 @@ class _Attention:
     def __call__(self, call: Call, steps: Steps) -> Array:
         scale, bias = self._scale_and_bias(call)
         q = self._queries(call, call.inputs[self.q].values)
-        k, v = (self._keys(call, slot, steps) for slot in (self.k, self.v))
+        k, v = (self._keys(call, call.inputs[slot].values, steps) for slot in (self.k, self.v))
         width = q.shape[-1]
         text = f"the scores sum only the first {{}} of {width} features: the rest are missing"
         sizes = [width // size * size for size in indexing.tiles(width)] + indexing.tiles(width)
@@ -105,6 +105,11 @@ class _Attention:
             steps.sized("dropped term", text, dict.fromkeys(n for n in sizes if n < width)) or width
         )
         products = q[..., :used] @ k[..., :used].swapaxes(-1, -2)
+        text = f"the features of q and k have no mask: they run to {{}}, not {width}, into the next row"
+        if padded := steps.sized("unmasked", text, indexing.padded_lengths(width)):
+            q, k = (_overread(call.inputs[slot], padded) for slot in (self.q, self.k))
+            products = self._queries(call, q) @ self._keys(call, k, steps).swapaxes(-1, -2)
+            steps.has_gaps = True
         length = products.shape[-1]
         text = "the scores' accumulator is not cleared between blocks of {} keys (stale)"
         if size := steps.sized("accumulated", text, indexing.tiles(length)):
@@ -122,6 +127,13 @@ class _Attention:
             result = weights @ v
         single = len(call.inputs[self.q].shape) < len(call.inputs[self.k].shape)
         return result if single else np.moveaxis(result, -2, self.axis)
+
+
+def _overread(x: Operand, width: int) -> Array:
+    along = [*(np.arange(side.start, side.stop) for side in x.box[:-1]), np.arange(width)]
+    offsets = [at * step for at, step in zip(along, x.memory.strides, strict=True)]
+    values, known = x.memory.load(indexing.grid(offsets))
+    return np.where(known, values, np.nan)
 
 
 def _divided_each_time(weights: Array, size: int) -> Array:

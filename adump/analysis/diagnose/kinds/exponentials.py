@@ -34,7 +34,7 @@ def exponentials(steps: Steps, products: Array, scale: float, bias: Array) -> Ex
     scores = steps.value("the score", products) * steps.constant("wrong scale", "the scale", scale)
     scores = scores + added
     shown = masks.visible(steps, visible)
-    kept = steps.choice("dropped term", "keys or columns {}", lambda: _subsets(length))
+    kept = steps.choice("dropped term", "keys or columns {}", lambda: _subsets(products.shape))
     masked = np.where(shown if kept is None else shown & kept, scores, -np.inf)
     summed = masked
     if not visible.all():
@@ -84,8 +84,8 @@ def exponentials(steps: Steps, products: Array, scale: float, bias: Array) -> Ex
     return _out_of_range(steps, masked, found)
 
 
-def _subsets(length: int) -> Iterator[tuple[str, Array]]:
-    for kept in indexing.subsets(length):
+def _subsets(shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
+    for kept in indexing.subsets(shape[-1], shape[-2:-1]):
         yield f"{words.spans(~kept)} are missing{words.role(~kept)}", kept
 
 

@@ -52,6 +52,11 @@ def _value(slot: int, layout: Layout, name: str, call: Call, steps: Steps) -> Ar
     text = f"{name} of each block of {{}} is taken, and the blocks' results are added"
     if size := steps.sized("wrong step", text, sizes):
         return np.asarray(after(reducing.by_block(how, terms, size)).sum(-1))
+    text = f"{name} of blocks of {{}} is merged by an integer atomic on the floats' bits"
+    text += ", which reverses the order of negative values"
+    if how in (np.maximum, np.minimum) and (size := steps.sized("wrong step", text, [1, *sizes])):
+        bits = reducing.by_block(how, terms, size).astype("f4").view("i4")
+        return np.asarray(how.reduce(bits, axis=-1).view("f4"), float)
     return np.asarray(after(steps.reduce([name], how, terms)))
 
 

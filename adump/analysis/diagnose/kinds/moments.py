@@ -78,7 +78,9 @@ def other_layouts(shape: Shape, own: Layout) -> Iterator[tuple[str, Layout]]:
     return ((f"{other}, not {own}", other) for other in found if other != own)
 
 
-def of_rows(steps: Steps, rows: Array, centred: bool, correction: int) -> tuple[Array, Array]:
+def of_rows(
+    steps: Steps, rows: Array, centred: bool, correction: int | None
+) -> tuple[Array, Array]:
     """The mean and the variance; if not `centred`, zero and the mean square."""
     length, slip = rows.shape[-1], partial(steps.slip, "wrong variance")
     sizes, extra = indexing.tiles(length), [n - length for n in indexing.padded_lengths(length)]
@@ -124,7 +126,9 @@ def of_rows(steps: Steps, rows: Array, centred: bool, correction: int) -> tuple[
     text = "{} lanes of padding are not masked after the mean is subtracted: each adds mean^2"
     if centred:
         total = total + steps.sized("padding counted", f"{text} to the variance", extra) * mean**2
-    variance = total / _variance_divisor(steps, divisor, correction)
+    variance = (
+        total if correction is None else total / _variance_divisor(steps, divisor, correction)
+    )
     if centred and steps.tests(_ONE_PASS):
         sums = [steps.reduce([_ONE_PASS], np.add, terms) / length for terms in (rows, rows**2)]
         mean, variance = sums[0], sums[1] - sums[0] ** 2

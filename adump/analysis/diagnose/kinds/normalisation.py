@@ -39,7 +39,7 @@ class _Norm:
     centred: bool = True
     eps: float = 0.0
     result: str = "y"  # or the statistic that is returned
-    correction: int = 0
+    correction: int | None = 0  # None where the squares are not divided, as in an L2 norm
     weight: Placed | None = None
     plus_one: bool = False  # the weight is stored less 1
     bias: Placed | None = None
@@ -191,6 +191,8 @@ def _candidates(call: Call) -> Iterator[_Norm]:
             if x.shape == call.shape:
                 for eps in epsilons:
                     yield from _with_affine(call, replace(norm, eps=eps), placed)
+                    if not centred:
+                        yield replace(norm, eps=eps, correction=None)
             elif rows == call.actual.size:
                 yield replace(norm, result="mean")
                 yield from (replace(norm, eps=eps, result="rstd") for eps in epsilons)
@@ -247,7 +249,7 @@ def one_pass(call: Call) -> Iterator[Hypothesis[Call]]:
 def _cancelled(norm: _Norm, unit: float, call: Call) -> Array:
     assert norm.layout is not None
     rows = norm.layout.rows(norm.source(call))
-    variance = rows.var(-1, keepdims=True, ddof=norm.correction)
+    variance = rows.var(-1, keepdims=True, ddof=norm.correction or 0)
     squares = (rows**2).mean(-1, keepdims=True)
     if np.median(squares / variance) < _CANCELLING:
         raise NoPrediction

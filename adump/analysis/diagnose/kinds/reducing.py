@@ -22,12 +22,15 @@ _MOST_ROWS_APART = 16
 _MOST_STEPS = 512  # of a narrow accumulator, which are simulated one by one
 
 
-def mistakes(name: str, how: np.ufunc, shape: tuple[int, ...]) -> Iterator[tuple[str, str, Reduce]]:
+def mistakes(
+    name: str, how: np.ufunc, shape: tuple[int, ...], ends: list[int]
+) -> Iterator[tuple[str, str, Reduce]]:
+    """The kind, text and faulty reduction of each. `ends` are where the loop may have stopped."""
     length, rows = shape[-1], math.prod(shape[:-1])
     at, sizes = np.arange(length), indexing.tiles(length)
-    for kept in indexing.subsets(length):
+    for kept in indexing.subsets(length, ends):
         text = f"terms {words.spans(~kept)} are missing from {name}{words.role(~kept)}"
-        yield "dropped term", text, partial(_of, np.flatnonzero(kept))
+        yield "dropped term", text, partial(of, np.flatnonzero(kept))
     for size in sizes:
         text = f"each block of {size} has {name} of its own: the blocks or warps are not combined"
         yield "blocks apart", text, partial(_per_block, size)
@@ -45,10 +48,10 @@ def mistakes(name: str, how: np.ufunc, shape: tuple[int, ...]) -> Iterator[tuple
         if length % size:
             again = at[length - size : length // size * size]
             text = f"terms {again[0]}..{again[-1]} count twice in {name}: the last tile overlaps"
-            yield "repeated term", text, partial(_of, np.r_[at, again])
+            yield "repeated term", text, partial(of, np.r_[at, again])
     for padded in (length + 1, *indexing.padded_lengths(length)):
         text = f"the last term counts {padded - length + 1} times in {name}: clamped, not masked"
-        yield "repeated term", text, partial(_of, np.arange(padded).clip(0, length - 1))
+        yield "repeated term", text, partial(of, np.arange(padded).clip(0, length - 1))
     for narrow in ("bfloat16", "float16") if how is np.add else ():
         for size in (n for n in (1, *sizes) if length <= _MOST_STEPS * n and not n & (n - 1)):
             text = f"{rounding.PREFIX}{name} is accumulated in {narrow}"
@@ -56,7 +59,7 @@ def mistakes(name: str, how: np.ufunc, shape: tuple[int, ...]) -> Iterator[tuple
             yield rounding.KIND, f"{text}, in {size} lanes", partial(_narrow_lanes, narrow, size)
 
 
-def _of(chosen: Array, how: np.ufunc, terms: Array) -> Array:
+def of(chosen: Array, how: np.ufunc, terms: Array) -> Array:
     return np.asarray(how.reduce(terms[..., chosen], axis=-1, keepdims=True))
 
 

@@ -19,6 +19,7 @@ from adump.model.dtypes import Array
 KIND = "wrong carry"
 _NEUTRAL: dict[np.ufunc, float] = {**reducing.NEUTRAL, np.logaddexp: -np.inf}
 _MOST_BLOCKS = 128
+_WARP = 32
 
 
 class _Block(NamedTuple):
@@ -89,13 +90,24 @@ class _Scan:
             step *= 2
         return values
 
+    def _by_warps(self, values: Array, with_previous: bool) -> Array:
+        cuts = range(_WARP, values.shape[-1], _WARP)
+        alone = [self._scanned(warp, None) for warp in np.split(values, cuts, axis=-1)]
+        if with_previous:
+            alone[1:] = [self.how(own, last[..., -1:]) for last, own in itertools.pairwise(alone)]
+        return np.concatenate(alone, axis=-1)
+
     def __call__(self, call: Call, steps: Steps) -> Array:
         backwards = self.backwards != steps.slip("wrong step", "the scan runs in reverse")
         way = -1 if backwards else 1
+        others = [(at, at) for at in range(len(call.shape)) if at != self.axis]
+        text = f"the scan runs along axis {{}}, not {self.axis}"
+        axis = steps.choice("wrong axis", text, lambda: others)
+        axis = self.axis if axis is None else axis
 
         def lines(slot: int) -> Array:
             values = np.broadcast_to(call.inputs[slot].values.astype(float), call.shape)
-            return np.moveaxis(values, self.axis, -1)[..., ::way]
+            return np.moveaxis(values, axis, -1)[..., ::way]
 
         x, decay = lines(self.x), None if self.decay is None else lines(self.decay)
         if decay is not None and steps.slip(
@@ -114,7 +126,7 @@ class _Scan:
         if self.exclusive != steps.slip("wrong step", f"the scan is {other} element"):
             first = np.full_like(result[..., :1], _NEUTRAL[self.how])
             result = np.concatenate([first, result[..., :-1]], axis=-1)
-        return np.moveaxis(result[..., ::way], -1, self.axis)
+        return np.moveaxis(result[..., ::way], -1, axis)
 
     def _by_blocks(self, steps: Steps, x: Array, decay: Array | None) -> Array:
         length = x.shape[-1]
@@ -125,15 +137,18 @@ class _Scan:
                 passed, size = rule, found
         narrow = ""
         for name in ("bfloat16", "float16"):
-            text = f"{rounding.PREFIX}the accumulator is {name}, rounded every {{}} steps"
+            text = f"{rounding.PREFIX}the accumulator is {name}, rounded every {{}}"
             if found := steps.sized(rounding.KIND, text, [*sizes, 1] if length <= 4096 else sizes):
                 narrow, size = name, found
         ways = {
             "short": "the scan within blocks of {} is one step short, so far terms are missing",
-            "undecayed": "the state (carry) that enters each block of {} is added without its decay",
+            "undecayed": "the state (carry) that enters each block of {} is not decayed",
             "once": "the state (carry) that enters each block of {} is decayed only once",
             "late": "the decay of the state (carry) that enters each block of {} is one step short",
             "first": "the carry is added only to the first element of each block of {}",
+            "added": "the carry into each block of {} is added, whatever the scan's operation",
+            "warps": "the totals of the warps (32 lanes) within each block of {} are not carried",
+            "next warp": "each warp (32 lanes) in a block of {} gets only the previous one's total",
             "own": "the carry of each block of {} is updated before its use: it includes the block",
         }
         chosen = ""
@@ -162,6 +177,10 @@ class _Scan:
             shown = result
             if chosen == "first":
                 shown = np.concatenate([result[..., :1], local[..., 1:]], axis=-1)
+            if chosen == "added" and start:
+                shown = result = local + carry
+            if "warp" in chosen and factors is None:
+                shown = self.how(self._by_warps(values, chosen == "next warp"), carry)
             if chosen == "own":
                 shown = self.how(local, result[..., -1:])
             parts.append(dtypes.round_to(shown, narrow) if narrow and size == 1 else shown)

@@ -10,6 +10,7 @@ from adump.analysis.diagnose import indexing
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
 from adump.analysis.diagnose.inputs.terms import Sum
+from adump.model.blocks import Shape, c_strides
 from adump.model.dtypes import Array
 
 KIND = "lost update"
@@ -56,7 +57,13 @@ def _candidates(call: Call) -> Iterator[_Updates]:
 
 
 def propose(call: Call) -> Iterator[Hypothesis[Call]]:
+    if len(call.operands) == 1 and call.operands[0].is_index:
+        index = call.operands[0]
+        for tile in (index.values.size, *indexing.tiles(index.values.size)):
+            text = f"{_RACE}: duplicates within each tile of {tile} count once"
+            yield Hypothesis(KIND, text, partial(_counted_once, index.slot, tile))
     for updates in _candidates(call):
+        yield from _wrong_strides(call, updates)
         destinations, _ = updates.places(call)
         if np.unique(destinations).size == destinations.size:
             continue
@@ -76,6 +83,33 @@ def propose(call: Call) -> Iterator[Hypothesis[Call]]:
                 yield Hypothesis(KIND, text, predict)
         text = "of updates to a duplicate index the first wins, not the last: the order is reversed"
         yield Hypothesis(KIND, text, partial(_reversed, updates))
+
+
+def _counted_once(slot: int, tile: int, call: Call) -> Array:
+    """For a histogram, whose updates are all 1."""
+    index = call.inputs[slot].values.ravel()
+    tiles = np.split(index, range(tile, index.size, tile))
+    return call.run({slot: np.concatenate([np.unique(part) for part in tiles])})
+
+
+def _wrong_strides(call: Call, updates: _Updates) -> Iterator[Hypothesis[Call]]:
+    own, others = c_strides(call.shape), [operand.shape for operand in call.operands]
+    for axis in range(len(own)) if call.without(call.inputs[updates.source]) is not None else ():
+        for stride in indexing.likely_strides(call.shape, own, axis, others):
+            word = indexing.stride_word(len(own), axis)
+            text = f"updates go into the output with {word} of {stride}, not {own[axis]}"
+            strides = indexing.with_stride(own, axis, stride, outer_too=True)
+            yield Hypothesis("wrong stride", text, partial(_added_at, updates.source, strides))
+
+
+def _added_at(source: int, strides: Shape, call: Call) -> Array:
+    base = Sum(source, 0, 0).base(call)
+    targets = indexing.grid(
+        [np.arange(n) * step for n, step in zip(call.shape, strides, strict=True)]
+    )
+    result, inside = base.flatten(), targets < base.size
+    np.add.at(result, targets[inside], (call.expected - base)[inside])
+    return result.reshape(call.shape)
 
 
 def _winners(updates: _Updates, winner: str, tile: int, flat: bool, call: Call) -> Array:

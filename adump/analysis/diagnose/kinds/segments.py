@@ -1,6 +1,8 @@
 """Sums whose terms differ from one row of the output to the next: segments, bags and scatters."""
 
+import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,7 +10,6 @@ import numpy as np
 from adump.analysis.diagnose import indexing
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
-from adump.analysis.diagnose.inputs.terms import Sum
 from adump.model.dtypes import Array
 
 # From the weights [rows of the output, rows of the input] to those that a faulty kernel uses.
@@ -17,24 +18,42 @@ Change = Callable[[Array], Array]
 _MOST_WEIGHTS = 1 << 22
 
 
-def _weights(slot: int, call: Call) -> tuple[Array, Array]:
-    """The result as weights @ input + base, read out through inputs that are one-hot."""
-    if (key := ("segments", slot)) not in call.cache:
-        x, base = call.inputs[slot].values, Sum(slot, 0, 0).base(call)
-        count, width = len(x), x[0].size
-        if call.actual.size % width or call.actual.size // width * count > _MOST_WEIGHTS:
-            raise NoPrediction
-        probes = (np.eye(count, width, -at).reshape(x.shape) for at in range(0, count, width))
-        parts = [(call.run({slot: probe}) - base).reshape(-1, width) for probe in probes]
-        weights = np.concatenate(parts, axis=1)[:, :count]
-        call.cache[key] = np.where(np.abs(weights) > 1e-12, weights, 0), base
-    found: tuple[Array, Array] = call.cache[key]
-    return found
+@dataclass(frozen=True)
+class _Rows:
+    """The rows that are summed: those of one input, or those that `index` picks from it."""
+
+    slot: int
+    index: int | None = None
+
+    def values(self, call: Call) -> Array:
+        x = call.inputs[self.slot].values
+        if self.index is None:
+            return x
+        return np.asarray(x.take(call.inputs[self.index].values.ravel(), axis=0, mode="clip"))
+
+    def run(self, call: Call, rows: Array) -> Array:
+        if self.index is None:
+            return call.run({self.slot: rows})
+        index = call.inputs[self.index].values
+        return call.run({self.slot: rows, self.index: np.arange(index.size).reshape(index.shape)})
+
+    def weights(self, call: Call) -> tuple[Array, Array]:
+        """The result as weights @ rows + base, read out through rows that are one-hot."""
+        if self not in call.cache:
+            x = self.values(call)
+            base, count, width = self.run(call, 0 * x), len(x), x[0].size
+            if base.shape != call.shape or base.size // width * count > _MOST_WEIGHTS:
+                raise NoPrediction
+            probes = (np.eye(count, width, -at).reshape(x.shape) for at in range(0, count, width))
+            parts = [(self.run(call, probe) - base).reshape(-1, width) for probe in probes]
+            weights = np.concatenate(parts, axis=1)[:, :count]
+            call.cache[self] = np.where(np.abs(weights) > 1e-12, weights, 0), base
+        found: tuple[Array, Array] = call.cache[self]
+        return found
 
 
-def _predict(slot: int, change: Change, call: Call) -> Array:
-    weights, base = _weights(slot, call)
-    x = call.inputs[slot].values
+def _predict(rows: _Rows, change: Change, call: Call) -> Array:
+    (weights, base), x = rows.weights(call), rows.values(call)
     # One more row of input stands for whatever lies past the end.
     changed = change(np.pad(weights, [(0, 0), (0, 1)]))
     values = (changed[:, :-1] @ x.reshape(len(x), -1)).reshape(base.shape) + base
@@ -126,14 +145,16 @@ def _recounted(step: int, weights: Array) -> Array:
 
 
 def propose(call: Call) -> Iterator[Hypothesis[Call]]:
-    if not any(operand.is_index for operand in call.operands):
-        return
-    for x in call.floats:
-        rows = x.shape and 0 in x.long_axes() and call.actual.size % x.values[0].size == 0
-        if rows and x.values.dtype.kind == "f" and call.without(x) is not None:
-            weights, _ = _weights(x.slot, call)
-            if _count(weights).max() > 1 and call.gives(
-                np.asarray(_predict(x.slot, np.positive, call))
-            ):
-                for kind, text, change in _changes(weights):
-                    yield Hypothesis(kind, text, partial(_predict, x.slot, change))
+    indices = [operand.slot for operand in call.operands if operand.is_index]
+    for x in call.floats if indices else ():
+        if 0 not in x.long_axes() or call.actual.size % x.values[0].size:
+            continue
+        if x.values.dtype.kind != "f" or call.without(x) is None:
+            continue
+        for rows in (_Rows(x.slot, index) for index in (*indices, None)):
+            with contextlib.suppress(NoPrediction):
+                weights, _ = rows.weights(call)
+                right = np.asarray(_predict(rows, np.positive, call))
+                if _count(weights).max() > 1 and call.gives(right):
+                    for kind, text, change in _changes(weights):
+                        yield Hypothesis(kind, text, partial(_predict, rows, change))

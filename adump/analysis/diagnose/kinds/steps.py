@@ -173,7 +173,12 @@ def _reductions(
     name: str, how: np.ufunc, shape: tuple[int, ...], call: Call, formula: Formula
 ) -> Iterator[Hypothesis[Call]]:
     step = _Step(formula, name)
-    for kind, text, change in reducing.mistakes(name, how, shape):
+
+    def up_to(end: int) -> Array:
+        return evaluate(formula, name, partial(reducing.of, np.arange(end)), call)
+
+    ends = solving.loop_end(call, up_to, shape[-1])
+    for kind, text, change in reducing.mistakes(name, how, shape, ends):
         yield step.making(kind, text, change)
 
 

@@ -22,6 +22,7 @@ _NUMPY, _ADUMP = (
     f"{Path(str(sys.modules[name].__file__).rpartition('/')[0])}/" for name in ("numpy", "adump")
 )
 _MOST_QUOTED = 60
+_MOST_VARIABLES = 12
 # Operations that are taken for each other.
 _CONFUSED: tuple[tuple[np.ufunc, ...], ...] = (
     (np.add, np.subtract, np.multiply),
@@ -43,13 +44,15 @@ def propose(call: Call) -> Iterator[Hypothesis[Call]]:
 
 
 def _formula(call: Call, steps: Steps) -> Array:
+    earlier = {x.name: x.values for x in call.floats}
+
     class Traced(np.ndarray):  # type: ignore[type-arg,unused-ignore]
         """An array whose operations, and those of all that is computed from it, go by `steps`."""
 
         def __array_ufunc__(
             self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any
         ) -> Any:
-            result = _apply(steps, ufunc, method, plain(inputs), plain(options))
+            result = _apply(steps, earlier, ufunc, method, plain(inputs), plain(options))
             return options["out"][0] if "out" in options else traced(result)
 
         def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -83,7 +86,9 @@ def _place(operation: str) -> str:
     return f"the {operation} in `{code}` (line {frame.f_lineno} of the reference)"
 
 
-def _apply(steps: Steps, ufunc: np.ufunc, method: str, inputs: Any, options: Any) -> Any:
+def _apply(
+    steps: Steps, earlier: dict[str, Array], ufunc: np.ufunc, method: str, inputs: Any, options: Any
+) -> Any:
     run: Callable[..., Any] = getattr(ufunc, method)
     operation = (
         {"add": "sum"}.get(ufunc.__name__, ufunc.__name__) if method == "reduce" else ufunc.__name__
@@ -95,28 +100,39 @@ def _apply(steps: Steps, ufunc: np.ufunc, method: str, inputs: Any, options: Any
         )
     if not name or method != "__call__" or ufunc.nout > 1:
         return run(*inputs, **options)
-    inputs = [_constant(steps, name, value) for value in inputs]
+    sides = ("left operand", "right operand") if len(inputs) == 2 else ("operand",) * len(inputs)
+    inputs = [
+        _operand(steps, earlier, f"{name} takes {{}} as its {side}", _constant(steps, name, value))
+        for side, value in zip(sides, inputs, strict=True)
+    ]
     others = [(o.__name__, o) for group in _CONFUSED if ufunc in group for o in group if o != ufunc]
     run = steps.choice(KIND, f"{name} is done as {{}}", lambda: others) or run
     if ufunc in (np.subtract, np.divide) and steps.slip(KIND, f"{name} has its operands swapped"):
         inputs = inputs[::-1]
     result = np.asarray(run(*inputs))
     if result.dtype.kind in "fc" and ufunc is not np.matmul:
-        sides = (
+        kept = (
             [""]
             if len(inputs) == 1
             else [": only its left side is kept", ": only its right side is kept"]
         )
-        for side, value in zip(sides, inputs, strict=False):
+        for side, value in zip(kept, inputs, strict=False):
             if steps.slip("step missing", f"{name} is missing{side}"):
                 result = np.broadcast_to(value, result.shape).astype(result.dtype)
     if ufunc is np.divide and steps.slip("step missing", f"{name} lacks its numerator"):
         result = np.broadcast_to(1 / np.asarray(inputs[1]), result.shape).copy()
     if result.dtype.kind in "fc":
-        result = steps.value(f"the result of {name}", result)
+        earlier[f"the result of {name}"] = result = steps.value(f"the result of {name}", result)
     if "out" in options:
         np.copyto(options["out"][0], result, "unsafe", options.get("where", True))
     return result if result.ndim else result[()]
+
+
+def _operand(steps: Steps, earlier: dict[str, Array], text: str, value: Any) -> Any:
+    """Another variable of the same shape may be used by mistake."""
+    alike = [name for name, other in earlier.items() if other.shape == np.shape(value) != ()]
+    other = steps.choice(KIND, text, lambda: zip(alike, alike[:_MOST_VARIABLES], strict=False))
+    return earlier.get(other, value) if other else value
 
 
 def _constant(steps: Steps, name: str, value: Any) -> Any:

@@ -48,7 +48,8 @@ def poisoned(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
 
 def in_a_block(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Zeros that fill one box or run, or a constant that fills a tail: no call need be tried."""
-    if mismatch.check.actual.dtype_name == "bool":
+    blank = mismatch.in_view and not mismatch.view.actual.any()
+    if mismatch.check.actual.dtype_name == "bool" or blank:
         return
     yield from _overrun(mismatch)
     view = mismatch.view
@@ -57,6 +58,12 @@ def in_a_block(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
         yield from _zeros(mismatch)
     if mismatch.location.is_solid and _is_tail(mismatch) and np.isfinite(mismatch.wrong.actual[0]):
         yield from anywhere(mismatch)
+
+
+def altogether(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
+    """Nothing but zeros, which a reduction that starts at 0 can give as well."""
+    if mismatch.check.actual.dtype_name != "bool" and not mismatch.view.actual.any():
+        yield from _zeros(mismatch)
 
 
 def _zeros(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
