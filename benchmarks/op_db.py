@@ -98,13 +98,15 @@ def peer_passes(op, exact):
 
 class Tally:
     def __init__(self):
-        self.counts = Counter()
+        self.counts, self.seen = Counter(), set()
         self.types, self.unchecked = set(), defaultdict(Counter)
         self.faults, self.missed = defaultdict(list), Counter()
 
     def add(self, op, dtype, backend, plant, random):
-        if op.traits.random:
+        call = op.type, str(op.arguments), *((t.digest, t.shape, t.dtype_name) for t in op.tensors)
+        if op.traits.random or (backend, call) in self.seen:
             return
+        self.seen.add((backend, call))
         self.types.add(op.type)
         result = judge(op)
         if result.verdict == "unchecked":

@@ -11,7 +11,20 @@ from benchmarks.harness import figure, scratch
 from tests.support.torch_faults import FAULTS, Planted
 
 LANGUAGE_MODEL = "distilbert/distilgpt2"
-IMAGE_MODEL = "microsoft/resnet-50"
+# Each model's class, its kind of input, and whether a training step is judged too.
+MODELS = {
+    LANGUAGE_MODEL: ("AutoModelForCausalLM", "text", True),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("AutoModelForCausalLM", "text", False),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", "text pair", False),
+    "distilbert/distilbert-base-uncased": ("AutoModel", "text", False),
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", "text", False),
+    "microsoft/resnet-50": ("AutoModelForImageClassification", "small images", True),
+    "google/vit-base-patch16-224": ("AutoModel", "image", False),
+    "facebook/dinov2-small": ("AutoModel", "small images", False),
+    "openai/whisper-tiny": ("AutoModelForSpeechSeq2Seq", "spectrogram", True),
+    "facebook/wav2vec2-base-960h": ("AutoModelForCTC", "waveform", False),
+}
+DTYPES = ("float32", "bfloat16", "float16")
 # Each fault, and the module of distilgpt2 that it is planted in.
 PLANTED = {
     "wrong epsilon": "transformer.h.0.ln_1",
@@ -21,18 +34,26 @@ PLANTED = {
 }
 
 
-def language_model(dtype, **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        LANGUAGE_MODEL, dtype=dtype, **options
-    )
-    ids = torch.randint(50257, (1, 32), generator=torch.Generator().manual_seed(0))
-    return model, {"input_ids": ids}, ids
-
-
-def image_model(dtype):
-    model = transformers.AutoModelForImageClassification.from_pretrained(IMAGE_MODEL, dtype=dtype)
-    images = torch.randn(2, 3, 96, 96, generator=torch.Generator().manual_seed(0))
-    return model, {"pixel_values": images.to(dtype)}, torch.tensor([3, 7])
+def load(name, dtype, **options):
+    """A pretrained model, seeded inputs for it, and labels to train it on."""
+    kind, given, _ = MODELS[name]
+    model = getattr(transformers, kind).from_pretrained(name, dtype=dtype, **options)
+    torch.manual_seed(0)
+    ids = torch.randint(1000, 30000, (2, 16))
+    padding = torch.arange(16) < torch.tensor([[16], [11]])
+    inputs = {
+        "text": {"input_ids": ids, "attention_mask": padding.long()},
+        "text pair": {"input_ids": ids, "decoder_input_ids": ids[:, :8]},
+        "small images": {"pixel_values": torch.randn(2, 3, 98, 98).to(dtype)},
+        "image": {"pixel_values": torch.randn(1, 3, 224, 224).to(dtype)},
+        "spectrogram": {
+            "input_features": torch.randn(1, 80, 3000).to(dtype) / 2,
+            "decoder_input_ids": ids[:1],
+        },
+        "waveform": {"input_values": torch.randn(1, 8000).to(dtype)},
+    }
+    labels = {"small images": torch.tensor([3, 7]), "spectrogram": ids[:1]}
+    return model, inputs[given], labels.get(given, ids)
 
 
 def capture(path, model, inputs, labels=None):
@@ -41,26 +62,30 @@ def capture(path, model, inputs, labels=None):
     model.train(labels is not None)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     with adump.capture(path, torch=True, overwrite=True), torch.set_grad_enabled(model.training):
-        loss = model(**inputs, labels=labels).loss
         if model.training:
-            loss.backward()
+            model(**inputs, labels=labels).loss.backward()
             optimizer.step()
+        else:
+            model(**inputs)
     return path
 
 
 def judge(title, path):
     with adump.open(path) as dump:
-        computing = {op.index for op in dump.ops if op.context.get("computes", True)}
-    verdicts = Counter(str(op.verdict) for op in adump.diff(path).ops if op.index in computing)
-    checked = len(computing) - verdicts["unchecked"]
+        wanted = {op.index for op in dump.ops if op.traits.computes and not op.traits.random}
+    ops = [op for op in adump.diff(path).ops if op.index in wanted]
+    verdicts = Counter(str(op.verdict) for op in ops)
+    checked = len(ops) - verdicts["unchecked"]
     figure(f"{title}: false alarms", checked - verdicts["match"], at_most=0)
-    share = 100 * checked / len(computing)
-    figure(f"{title}: checked, of {len(computing)} computing", share, "%", at_least=95)
+    figure(f"{title}: checked, of {len(ops)}", 100 * checked / len(ops), "%", at_least=95)
+    for op in {op.type: op for op in ops if op.verdict != "match"}.values():
+        wrong = [r.comparison for r in op.results if not r.comparison.passed]
+        print("   ", op.index, op.name, op.reason, *((c.reason, c.worst, c.notes) for c in wrong))
 
 
 def planted_faults(folder):
     # By default this model spells GELU out in eight operators, which leaves no kernel to get wrong.
-    model, inputs, _ = language_model(torch.float32, activation_function="gelu_pytorch_tanh")
+    model, inputs, _ = load(LANGUAGE_MODEL, torch.float32, activation_function="gelu_pytorch_tanh")
     golden = capture(folder / "golden.h5", model, inputs)
     named = Counter()
     for fault, module in PLANTED.items():
@@ -75,18 +100,23 @@ def planted_faults(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["distilgpt2", "resnet-50", "faults"])
-    only = parser.parse_args().only
+    parser.add_argument("only", nargs="*", help='parts of the models\' names, or "faults"')
+    parser.add_argument("--dtype", action="append", choices=DTYPES)
+    options = parser.parse_args()
+    only = options.only
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with scratch() as folder:
-        for name, load in {"distilgpt2": language_model, "resnet-50": image_model}.items():
-            for dtype in (torch.float32, torch.bfloat16) if only in (None, name) else ():
-                model, inputs, labels = load(dtype)
-                title = f"{name} {str(dtype).removeprefix('torch.')}"
+        for name, (_, _, trained) in MODELS.items():
+            if only and not any(part in name for part in only):
+                continue
+            for dtype in options.dtype or DTYPES:
+                model, inputs, labels = load(name, getattr(torch, dtype))
+                title = f"{name.partition('/')[2]} {dtype}"
                 judge(f"{title} inference", capture(folder / "run.h5", model, inputs))
-                judge(f"{title} training", capture(folder / "run.h5", model, inputs, labels))
-        if only in (None, "faults"):
+                if trained:
+                    judge(f"{title} training", capture(folder / "run.h5", model, inputs, labels))
+        if not only or "faults" in only:
             planted_faults(folder)
 
 

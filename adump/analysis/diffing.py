@@ -3,29 +3,29 @@
 import contextlib
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from adump.analysis import coverage
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.pair.operators import Pair
 from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
 from adump.analysis.schedule import tasks
 from adump.analysis.schedule.parts import RankPart, rank_parts
-from adump.analysis.schedule.replicas import NO_MAJORITY, replica_pairs
+from adump.analysis.schedule.replicas import replica_pairs
 from adump.analysis.schedule.tasks import BY_REFERENCE, Job, RankPairs, TaskRunner
 from adump.analysis.verdict.deciding import decide_all
 from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
-from adump.analysis.verdict.results import OpResult, Verdict
+from adump.analysis.verdict.results import OpResult
 from adump.kernels.catalogue import aliases
 from adump.kernels.registry import References
 from adump.model.dump import Dump
-from adump.model.errors import AdumpError, Caveat, suggestion
+from adump.model.errors import AdumpError, suggestion
 from adump.model.records import Status
 from adump.readers import open_dump
 
@@ -92,17 +92,19 @@ def diff(
             ignored=0 if across_ranks else len(dumps[0].ops) - judged,
             problems=list(dict.fromkeys([*problems, *filter(None, map(_problem, gathered))])),
             errors=list(dict.fromkeys(facts.error for facts in gathered if facts.error)),
+            notes=[*coverage.notes(ops), *coverage.unused_patterns(parsed, dumps)],
             job=job,
+            left_out=[str(dump.path / name) for dump in dumps for name in dump.left_out],
+            first_nonfinite=coverage.first_nonfinite(dumps[0], ops),
         )
         _diagnose(runner, job, result)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
-    result.notes = list(_notes(result, parsed))
     return result
 
 
 def _problems(dump: Dump) -> Iterator[str]:
-    if dump.incomplete:
-        yield f"{dump.path} is incomplete: {dump.incomplete}"
+    if dump.incomplete or dump.stopped:
+        yield f"{dump.path} is incomplete: {dump.incomplete or 'its capture stopped'}"
     yield from (f"{dump.path} is damaged: {problem}" for problem in dump.problems)
 
 
@@ -191,24 +193,3 @@ def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]
         if types.isdisjoint(aliases(op_type)):
             near = suggestion(op_type, types)
             yield f"a reference is given for {op_type!r}, but no operator has that type.{near}"
-
-
-def _notes(result: DiffResult, rules: RulesFile) -> Iterator[str]:
-    matches = [op for op in result.ops if op.verdict is Verdict.MATCH]
-    told = Counter(
-        note
-        for op in matches
-        for note in {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
-    )
-    for note, count in sorted(told.items()):
-        if isinstance(note, Caveat):
-            yield f"for {count:,} of the matches: {note}"
-    if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
-        yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
-    wrong = Verdict.FAULT, Verdict.INHERITED
-    if any(op.paired_by == NO_MAJORITY and op.verdict in wrong for op in result.ops):
-        yield "where ranks make no majority, either side of a pair may be the odd one"
-    names = {op.name for op in result.ops} if rules.tolerances else set()
-    for patterns, _ in rules.tolerances:
-        if not any(name in patterns for name in names):
-            yield f"the tolerance for {str(patterns)!r} in {rules.path} fits no operator"

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from adump.model import dtypes
-from adump.model.dump import Dump
+from adump.model.dump import Dump, Use
 from adump.model.errors import DamageError
+from adump.model.flow import Producers
 from adump.model.operator import Operator
 from adump.model.statistics import count_nonfinite
-from adump.model.tensor import Tensor
+from adump.model.tensor import UNINITIALISED, Tensor
 
 _MOST_REMEMBERED = 1 << 16
 
@@ -35,6 +36,11 @@ class Sighting:
     origin: Role
     inputs: tuple[Count, ...]
     outputs: tuple[Count, ...]
+
+    @property
+    def from_uninitialised_memory(self) -> bool:
+        labels = [count.label for count in self.inputs]
+        return any(t.label in labels and t.attrs.get(UNINITIALISED) for t in self.op.inputs)
 
     @property
     def has_nan(self) -> bool:
@@ -92,15 +98,54 @@ def _recorded(tensor: Tensor) -> tuple[int, int] | None:
 
 
 def firsts(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
-    """The first sighting and, if that has only infinities (as masks do), the first NaN."""
+    """The first sighting and, if that has only infinities (as masks do), the first NaN.
+
+    Those that reach the run's results come before any that a later operator makes harmless.
+    """
     if len({sighting.op.rank for sighting in sightings}) > 1:
         starts: dict[int | None, int] = {}
         for op in dump.ops:
             starts.setdefault(op.rank, op.index)
         # Hosts' clocks differ, so order by position in the program, which all ranks share.
         sightings = sorted(sightings, key=lambda s: (s.op.step, s.op.index - starts[s.op.rank]))
+    sightings = _reaching_results(dump, sightings) or sightings
     found = [_innermost(sightings), _innermost([s for s in sightings if s.has_nan])]
     return [sighting for sighting in dict.fromkeys(found) if sighting]
+
+
+def _reaching_results(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
+    """The sightings from which NaN or infinity flows into a tensor that nothing reads."""
+    if not sightings:
+        return []
+    by_index = {sighting.op.index: sighting for sighting in sightings}
+    producers, unread = Producers(), set[int]()
+    sources: dict[int, set[int]] = {}
+    for op in dump.ops[min(by_index) :]:
+        sighting, is_view = by_index.get(op.index), not op.traits.computes
+        producers.enter(op.index, op.parent)
+        if not (sighting or is_view):
+            continue
+        read = [
+            t
+            for t in op.inputs
+            if is_view or (sighting and t.label in [c.label for c in sighting.inputs])
+        ]
+        uses = (next(producers.of((op.rank, t.content_digest()), op.index), None) for t in read)
+        found = {use.op for use in uses if use}
+        # A view has no data of its own, and stands for the operators that wrote its base.
+        sources[op.index] = {
+            at for use in found for at in ([use] if use in by_index else sources[use])
+        }
+        if sighting:
+            unread -= sources[op.index]
+            unread |= {op.index} if sighting.outputs else set()
+        for tensor in (*op.outputs, *op.changed_inputs):
+            if (sighting or found) and (digest := tensor.content_digest()):
+                producers.writes[op.rank, digest].append(Use(op.index, tensor.type, tensor.index))
+    for index in sorted(by_index, reverse=True):
+        if index in unread:
+            unread |= sources[index]
+    return [sighting for sighting in sightings if sighting.op.index in unread]
 
 
 def _innermost(sightings: list[Sighting]) -> Sighting | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adump.analysis.coverage import FirstNonfinite
 from adump.analysis.schedule.tasks import Job
 from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model import notebook
@@ -27,6 +28,8 @@ class DiffResult:
     errors: Sequence[str] = ()  # why part of the job could not be done
     notes: Sequence[str] = ()
     job: Job | None = field(default=None, compare=False)  # for pictures, which read the data again
+    left_out: Sequence[str] = ()  # files in a dump's folder that were not read
+    first_nonfinite: Sequence[FirstNonfinite] = ()  # the first infinity or NaN, and the first NaN
 
     @property
     def counts(self) -> dict[Verdict, int]:
@@ -63,7 +66,7 @@ class DiffResult:
             return 1
         if self.errors or not counts[Verdict.MATCH]:
             return 2
-        unproved = any(
+        unproved = self.left_out or any(
             (op.verdict is Verdict.UNCHECKED and op.computes) or op.on_statistics for op in self.ops
         )
         return int(bool(counts[Verdict.UNMATCHED] or self.problems or (self.strict and unproved)))

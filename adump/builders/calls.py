@@ -46,23 +46,14 @@ def add_results(launch: Launch, result: Any) -> None:
     """Add what a kernel returned to its outputs, unless it was declared as one."""
     declared = [info.tensor for info in launch.tensors if info.type is TensorType.OUTPUT]
 
-    def add(leaf: Any, name: str) -> None:
-        if adapters.is_tensor(leaf):
-            if not any(leaf is out or adapters.overlaps(leaf, out) for out in declared):
-                launch.output(leaf, name)
-        elif isinstance(leaf, int | float | complex | np.generic):
-            if not (declared and isinstance(leaf, int | np.integer | np.bool)):  # not a status code
-                launch.output(np.asarray(leaf), name)
-        elif leaf is not None:
-            launch.notes += (f"a result of type {type(leaf).__name__} was not stored",)
-
-    result = adapters.unpacked(result)
-    named = result.items() if isinstance(result, Mapping) else [("", result)]
-    for key, value in named:
-        try:
-            map_leaves(lambda leaf, name=str(key): add(leaf, name), value)  # type: ignore[misc]
-        except AdumpError as error:
-            launch.notes += (f"part of the result was not stored: {error}",)
+    for name, part in adapters.named_parts(result):
+        if adapters.is_tensor(part):
+            if not any(part is out or adapters.overlaps(part, out) for out in declared):
+                launch.output(part, name)
+        elif not isinstance(part, int | float | complex | np.number | np.bool):
+            launch.unstored += (f"{name} ({type(part).__name__})" if name else type(part).__name__,)
+        elif not (declared and adapters.is_status(part)):
+            launch.output(np.asarray(part), name)
 
 
 class RecordedFunction(Generic[R]):

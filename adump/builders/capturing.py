@@ -71,8 +71,9 @@ def capture(
         raise invalid("torch", torch, 'True, False or "modules"')
     hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # before a file is made
     recorder = Recorder(settings)
-    for recording in hooks:
-        recorder.hooks.enter_context(recording(recorder))
+    for target in hooks:
+        with extensions.running(target):
+            recorder.hooks.enter_context(extensions.load(target)(recorder))
     return recorder
 
 
@@ -88,14 +89,17 @@ def step(number: int | None = None) -> None:
         recorder.step(number)
 
 
-def _hooks(name: str) -> Any:
+def _hooks(name: str) -> str:
     known = {name: found for name, found in framework_table().items() if found.hooks}
     if name not in known:
-        raise invalid("a framework", name, f"one of {', '.join(known)}")
+        raise invalid(
+            "a framework", name, f"one of {', '.join(known)}, or an adump.frameworks entry point"
+        )
     try:
         importlib.import_module(package := known[name].package)
     except ImportError as error:
         raise AdumpError(
             f"capturing {package} needs it installed ({error}): pip install {package}"
         ) from error
-    return extensions.load(known[name].hooks)
+    extensions.load(known[name].hooks)
+    return known[name].hooks

@@ -41,6 +41,7 @@ class Launch:
     exception: ExceptionInfo | None = None
     entry: Any = None  # in the exception registry, until the launch has ended
     notes: tuple[str, ...] = ()
+    unstored: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
     saved: Sequence[TensorRecord] = ()  # the inputs as they were written
 

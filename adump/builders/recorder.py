@@ -43,7 +43,8 @@ class Recorder:
         self._outer = active.OWN.get()
         active.OWN.set(self)
         active.OPEN.append(self)
-        atexit.register(self.close)
+        self._last_error: Any = getattr(sys, "last_value", None)
+        atexit.register(self._at_exit)
 
     def _reset(self) -> None:
         self._sink: Sink | None = None
@@ -269,7 +270,7 @@ class Recorder:
             return
         self._closed = True
         active.OPEN.remove(self)
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         if active.OWN.get() is self:
             active.OWN.set(self._outer)
         self.hooks.close()
@@ -295,7 +296,19 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None and not isinstance(error, SystemExit):
-            self.flush()
+            self.ended_by(error)
+        self.close()
+
+    def ended_by(self, error: BaseException) -> None:
+        """The program is ending in an exception, so the dump lacks the rest of its run."""
+        self.flush()
+        if self._sink and not (self._closed or self._sink.stopped):
+            self._sink.writer.mark_incomplete(f"its run ended in {type(error).__name__[:100]}")
+
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)  # where Python keeps an uncaught exception
+        if error is not None and error is not self._last_error and not hasattr(sys, "ps1"):
+            self.ended_by(error)
         self.close()
 
 

@@ -44,7 +44,7 @@ class Program:
         except SystemExit as leaving:
             status = leaving.code
         except BaseException as error:
-            recorder.flush()
+            recorder.ended_by(error)
             trace = error.__traceback__ and error.__traceback__.tb_next
             while trace and trace.tb_frame.f_globals is vars(runpy):
                 trace = trace.tb_next

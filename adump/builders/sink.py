@@ -173,6 +173,9 @@ class Sink:
                 if record.digest != before.digest:
                     saved.append(record if again is keep else self._tensor(tensor, slot, keep))
         end = End(launch.index, saved, launch.end, _OK, None, (), launch.notes)
+        if launch.unstored:
+            end.unstored = launch.unstored
+            end.notes += tuple(f"a result was not stored: {part}" for part in launch.unstored)
         if launch.exception:
             end.status, end.exception = Status.FAILED, launch.exception
             end.device_infos = launch.buffers_after()

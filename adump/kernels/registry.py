@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from adump.kernels.catalogue import aliases, own_operator
-from adump.kernels.expected import Reference
+from adump.kernels.expected import Reference, Unchecked
 from adump.kernels.references.function import FunctionReference, Options
 from adump.kernels.user_code.loading import absolute, load_function, spec_of
 from adump.model import extensions
@@ -82,6 +82,8 @@ class References:
             if op.type.startswith(framework.prefixes) or framework.context_key in op.context
         ]
         for finder in filter(None, finders):
-            if found := extensions.load(finder)(op):
+            with extensions.running(finder, passing=Unchecked):
+                found = extensions.load(finder)(op)
+            if found:
                 return found if isinstance(found, Reference) else FunctionReference(found)
         return None

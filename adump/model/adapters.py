@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, Protocol, cast
@@ -13,10 +13,11 @@ from adump.model import extensions, numpy_adapter
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.frameworks import frameworks
+from adump.model.limits import MAX_NESTING
 
 
 class Adapter(Protocol):
-    """Reads tensors that have `__array__` and `dtype`. Missing functions default to NumPy's."""
+    """Reads tensors that have `__array__`. Missing functions default to NumPy's."""
 
     def to_numpy(self, tensor: Any) -> Array:
         """The tensor's values on the host, once the device is done with them; may share memory."""
@@ -42,11 +43,13 @@ def _adapter(kind: type) -> Adapter | None:
     """The adapter of the framework that defines a class or one of its bases."""
     if kind is np.ndarray:
         return numpy_adapter
-    if issubclass(kind, np.generic) or not (hasattr(kind, "__array__") and hasattr(kind, "dtype")):
+    if issubclass(kind, np.generic) or not hasattr(kind, "__array__"):
         return None
     known = (frameworks().get(base.__module__.partition(".")[0]) for base in kind.__mro__)
     module = next((found.adapter for found in known if found and found.adapter), "")
-    return _loaded(module) if module and not issubclass(kind, np.ndarray) else numpy_adapter
+    if module and not issubclass(kind, np.ndarray):
+        return _loaded(module)
+    return numpy_adapter if hasattr(kind, "dtype") else None
 
 
 @cache
@@ -83,11 +86,28 @@ def restored(array: Array, device: str) -> Any:
     return array
 
 
-def unpacked(result: Any) -> Any:
-    """A function's result, with a dataclass or namespace turned into a mapping of its fields."""
-    if dataclasses.is_dataclass(result) and not isinstance(result, type | Mapping):
-        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    return vars(result) if isinstance(result, SimpleNamespace) else result
+def named_parts(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each leaf of a function's result but None, named by the keys and fields that lead to it."""
+    if (
+        dataclasses.is_dataclass(result)
+        and not isinstance(result, type | Mapping)
+        and not is_tensor(result)
+    ):
+        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    result = vars(result) if isinstance(result, SimpleNamespace) else result
+    if isinstance(result, Mapping) and depth < MAX_NESTING:
+        for key, item in result.items():
+            yield from named_parts(item, f"{name}.{key}" if name else str(key), depth + 1)
+    elif isinstance(result, list | tuple) and depth < MAX_NESTING:
+        for item in result:
+            yield from named_parts(item, name, depth + 1)
+    elif result is not None:
+        yield name, result
+
+
+def is_status(part: Any) -> bool:
+    """Whether a number is the 0 by which a kernel that fills its outputs reports success."""
+    return isinstance(part, int | np.integer | np.bool) and not part
 
 
 def overlaps(tensor: Any, other: Any) -> bool:

@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 from adump.model import notebook
 from adump.model.errors import AdumpError, suggestion
 from adump.model.operator import Operator
-from adump.model.records import TensorType
+from adump.model.records import Status, TensorType
+from adump.model.tensor import Tensor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +48,32 @@ class Operators(Sequence[Operator]):
         return f"<{self._count} operators>"
 
 
+def numbered(ops: Sequence[Operator], start: int = 0) -> list[Operator]:
+    """Operators that were built by hand, with their indices, parents and slots made consistent."""
+
+    def slots(tensors: Sequence[Tensor], role: TensorType) -> tuple[Tensor, ...]:
+        if len({t.index for t in tensors if t.type is role}) == len(tensors):
+            return tuple(tensors)
+        return tuple(replace(t, type=role, index=slot) for slot, t in enumerate(tensors))
+
+    distinct = len({op.index for op in ops}) == len(ops)
+    places = {op.index if distinct else at: start + at for at, op in enumerate(ops)}
+    found = []
+    for at, op in enumerate(ops, start):
+        parent = None if op.parent is None else places.get(op.parent)
+        found.append(
+            replace(
+                op,
+                index=at,
+                parent=parent if parent is not None and parent < at else None,
+                status=Status.FAILED if op.exception and op.status == "ok" else Status(op.status),
+                inputs=slots(op.inputs, TensorType.INPUT),
+                outputs=slots(op.outputs, TensorType.OUTPUT),
+            )
+        )
+    return found
+
+
 class Use(NamedTuple):
     """One place where an operator reads or writes a tensor."""
 
@@ -69,6 +96,12 @@ class Dump:
     incomplete: str = ""  # why the dump may lack part of the run
     stopped: bool = False  # whether capture stopped early while the program continued
     options: Mapping[str, Any] = field(default_factory=dict)  # what it was opened with
+    left_out: Sequence[str] = ()  # the files of its folder that were not read
+
+    def __post_init__(self) -> None:
+        self.path = Path(self.path)
+        if isinstance(self.ops, list | tuple):
+            self.ops = numbered(self.ops)
 
     def close(self) -> None:
         """Close the dump's files."""

@@ -40,6 +40,7 @@ class Operator:
     context: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     damage: str = ""  # why part of this operator could not be read
+    unstored: tuple[str, ...] = ()  # the parts of its result that are neither arrays nor numbers
 
     @property
     def traits(self) -> Traits:

@@ -15,6 +15,9 @@ class Patterns:
         self.patterns = tuple(text(field, item) for item in as_list(patterns))
         self._match = re.compile("|".join(map(fnmatch.translate, self.patterns)) or "(?!)").match
 
+    def each(self) -> list["Patterns"]:
+        return [Patterns("a pattern", pattern) for pattern in self.patterns]
+
     def __contains__(self, name: str) -> bool:
         return name in self.patterns or self._match(name) is not None
 

@@ -16,6 +16,9 @@ from adump.model.records import AddressType, Batch, Layout, Statistics, TensorTy
 from adump.model.sources import ArraySource, Source, StridedSource
 from adump.model.statistics import measure
 
+# In the `attrs` of an input whose memory was allocated, and not filled by any recorded operator.
+UNINITIALISED = "uninitialised"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Tensor:

@@ -19,6 +19,8 @@ class Traits(NamedTuple):
         flags = {name: context[name] for name in cls._fields if type(context.get(name)) is bool}
         if flags.get("collective") or op_type.lower().startswith(_COLLECTIVE_NAMES):
             flags["unseen_inputs"] = True
+        if context.get("device") == "meta":  # such tensors have shapes and no values
+            flags["computes"] = False
         return cls(**flags) if flags else _USUAL
 
     def stored(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ A file is recognised by its content, and by its name only if its content matches
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from adump.model import extensions
@@ -15,6 +15,8 @@ from adump.readers.payloads import opened
 from adump.storage import header
 from adump.storage.files import InputFile
 
+# Readers take these from beside the files that they are given.
+COMPANIONS = ("stack.json", "construct.json", "mapping.csv")
 ADUMP, RAW = "adump", "raw"
 # A reader takes a root, its files with their formats' names, the overrides and a list of problems.
 _MSPROBE = "adump.readers.msprobe.tree:open_msprobe"
@@ -93,10 +95,14 @@ _BUILT_IN = (
 def formats() -> dict[str, Format]:
     """Other packages' formats come first, since they may be built on .npz files or HDF5."""
 
-    def plugin(name: str, module: str) -> Format:
-        return Format(name, _PLUGINS, lambda file: extensions.load(module).recognises(file.path))
+    def recognises(module: str, file: InputFile) -> bool:
+        if header.is_header(_start(file)):
+            return False
+        with extensions.running(module):
+            return bool(extensions.load(f"{module}:recognises")(file.path))
 
-    added = [plugin(*entry) for entry in extensions.installed("formats").items()]
+    installed = extensions.installed("formats").items()
+    added = [Format(name, _PLUGINS, partial(recognises, module)) for name, module in installed]
     return {found.name: found for found in (*added, *_BUILT_IN)}
 
 

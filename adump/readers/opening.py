@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.readers import folders, ranks
 from adump.readers.cann.names import NANO
-from adump.readers.formats import ADUMP, RAW, READERS, by_content, by_name, formats
+from adump.readers.formats import ADUMP, COMPANIONS, RAW, READERS, by_content, by_name, formats
 from adump.readers.native import NativeDump
 from adump.readers.overrides import Overrides
 from adump.readers.payloads import opened
@@ -73,6 +73,10 @@ def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -
         dump.options = options
         return dump
 
+    def left_out(read: Container[Path]) -> list[str]:
+        rest = (path for path in sure if path not in read and path.name not in COMPANIONS)
+        return [path.relative_to(root).as_posix() for path in rest]
+
     problems: list[str] = []
     sure = dict.fromkeys(folders.walk(root, problems, skip=["dump_tensor_data"]), "")
     for path in sure:
@@ -85,12 +89,15 @@ def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -
     native = [path for path, kind in sure.items() if kind == ADUMP]
     if native and (not family or any(path.parent == root for path in native)):
         damaged = [path for path in sure if likely[path] == "HDF5" and not sure[path]]
-        return ranks.open_ranks(root, [*native, *damaged], open_rank, problems)
+        run = ranks.open_ranks(root, [*native, *damaged], open_rank, problems)
+        run.left_out = left_out({*native, *damaged})
+        return run
     if not family:
         why = f": {problems[0]}" if problems else "; check the path"
         raise AdumpError(f"{root} holds no dump that adump can read{why}")
     files = {path: kind for path, kind in likely.items() if kind in family}
     dump = _open_foreign(root, files, overrides, problems)
+    dump.left_out = left_out(files)
     if others := [path for path, kind in sure.items() if kind and kind not in family]:
         names = [path.relative_to(root).as_posix() for path in others[:_MOST_LISTED]]
         dump.metadata = {**dump.metadata, "files_of_other_formats": names}

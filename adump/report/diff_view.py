@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from adump.analysis.compare.comparison import Basis
+from adump.analysis import coverage
+from adump.analysis.compare.comparison import ALL_NAN, EMPTY, Basis
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.causes import NoReference
@@ -14,6 +15,7 @@ from adump.report.text import command, field, number, plural, safe
 
 _IN_FULL = 3
 _LISTED = 10
+_NAMED_TYPES = 4
 
 
 def headline(result: DiffResult) -> str:
@@ -44,13 +46,43 @@ def statement(result: DiffResult) -> str:
     if result.expected is None and any(op.paired_by for op in result.ops):
         against = "the other ranks"
     checked = plural(counts[Verdict.MATCH], "operator")
+    limits = _limits(result)
     return {
-        "PASS": f"{result.actual}: no fault in {checked} checked against {against}",
+        "PASS": f"{result.actual}: no fault in {checked} checked against {against}{limits}",
         "DIFFERENT": f"{result.actual} differs from {against}, though no operator is at fault",
         "INCOMPLETE": f"no fault in what {result.actual} holds, but that is not the whole run",
-        "UNPROVED": "no fault, but --strict wants every operator checked on its data",
+        "UNPROVED": f"no fault, but --strict wants everything checked on its data{limits}",
         "NOT JUDGED": why_not_judged(result),
     }.get(headline(result), "")
+
+
+def _limits(result: DiffResult) -> str:
+    """What a pass does not cover, as sentences to follow its statement."""
+    said = []
+    if types := coverage.unchecked_types(result.ops):
+        count_of = plural(types.total(), "computing operator")
+        said.append(f"Unchecked: {count_of} ({_counted(types)}); {_how_to_check(result)}")
+    if count := coverage.skipped_for_digests(result.ops):
+        said.append(f"{count:,} matched by equal digests, so no data was read and no reference ran")
+    for note, words in ((ALL_NAN, "were all NaN"), (EMPTY, "were empty")):
+        if count := sum(note in r.comparison.notes for op in result.ops for r in op.results):
+            said.append(f"{count:,} of the tensors compared {words}")
+    if result.left_out:
+        said.append(f"Not read: {plural(len(result.left_out), 'file')}")
+    said += [f"T{str(first)[1:]}" for first in result.first_nonfinite]
+    return "".join(f". {sentence}" for sentence in said)
+
+
+def _counted(types: Counter[str]) -> str:
+    named = [f"{count:,} {name}" for name, count in types.most_common(_NAMED_TYPES)]
+    more = [f"{len(types) - _NAMED_TYPES} more types"] if len(types) > _NAMED_TYPES else []
+    return ", ".join(named + more)
+
+
+def _how_to_check(result: DiffResult) -> str:
+    if result.expected:
+        return "capture both runs in full, with results that are arrays or numbers"
+    return "check them against a golden dump, or with --reference TYPE=file.py:function"
 
 
 def why_not_judged(result: DiffResult) -> str:
@@ -178,11 +210,12 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
         if op.verdict is Verdict.UNCHECKED and op.computes:
             unchecked.setdefault(op.reason, Counter())[op.type] += 1
     for reason, types in sorted(unchecked.items(), key=lambda item: -item[1].total())[:5]:
-        names = ", ".join(name for name, _ in types.most_common(4)) + ", ..." * (len(types) > 4)
-        yield "unchecked", f"{types.total():,}: {reason} ({names})"
+        yield "unchecked", f"{types.total():,}: {reason} ({_counted(types)})"
     for label, items in (
         ("problem", result.problems),
         ("error", result.errors),
+        ("not read", result.left_out),
+        ("non-finite", [*map(str, result.first_nonfinite)] if result.exit_code else []),
         ("note", result.notes),
     ):
         yield from ((label, item) for item in items[:_LISTED])
@@ -221,5 +254,9 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
         "problems": result.problems,
         "errors": result.errors,
         "notes": result.notes,
+        "unchecked_types": coverage.unchecked_types(result.ops),
+        "skipped_for_digests": coverage.skipped_for_digests(result.ops),
+        "left_out": result.left_out,
+        "first_nonfinite": result.first_nonfinite,
         "ops": [*map(operator, result.ops)],
     }

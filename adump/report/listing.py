@@ -130,6 +130,8 @@ def nonfinite_lines(
         yield from text.paragraph(f"FIRST {kind}  {_named(op_row(first.op))}")
         how = "made it" if made else "received it: no recorded operator before it holds any"
         yield from field("cause", f"this operator {how}")
+        if first.from_uninitialised_memory:
+            yield from field("cause", "it read memory that was allocated and never filled")
         yield from field("inputs", _counts(first.inputs) or "all finite")
         yield from field("outputs", _counts(first.outputs) or "all finite")
         if first.op.call_site:

@@ -48,6 +48,8 @@ def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) ->
     returned = watchdog.run(lambda: call_with(kernel, op, inputs, extras), 0)
     results = outputs_of(op, returned, zip(places.values(), buffers.values(), strict=True))
     poisoned = {t.index for t in places.values() if t.poisoned and t.type is TensorType.OUTPUT}
+    if any(not array.ndim for array in results[len(op.outputs) :]) and places:  # a status
+        results = results[: len(op.outputs)]
     in_place = not op.outputs and op.changed_inputs
     if in_place and len(results) == len(op.changed_inputs):  # it returns what the original wrote
         for tensor, result in zip(op.changed_inputs, results, strict=True):

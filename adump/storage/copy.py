@@ -88,7 +88,9 @@ class _Copier:
         self.writer.append(begin)
         if op.status is not Status.UNFINISHED:
             tensors = [self._tensor(op, tensor) for tensor in (*results, *op.changed_inputs)]
-            self.writer.append(End(index, tensors, op.end_ns, op.status, op.exception))
+            self.writer.append(
+                End(index, tensors, op.end_ns, op.status, op.exception, unstored=op.unstored)
+            )
 
     def _tensor(self, op: Operator, tensor: Tensor) -> TensorRecord:
         stored = tensor.stored or tensor

@@ -176,6 +176,7 @@ class StoredDump(Dump):
             context=values.decode_all(begin.context or {}),
             notes=notes,
             damage=damage,
+            unstored=ends[0].unstored if ends else (),
         )
 
     def _tensor(self, op: int, record: TensorRecord) -> Tensor:

@@ -94,6 +94,7 @@ class End(_Record):
     exception: ExceptionInfo | None = None
     device_infos: tuple[DeviceInfo, ...] = ()
     notes: tuple[str, ...] = ()
+    unstored: tuple[str, ...] = ()
 
 
 class Report(End):

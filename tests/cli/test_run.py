@@ -40,7 +40,10 @@ def test_a_script_keeps_its_arguments_and_exit_status(target, ending, status, co
     assert (done.returncode, done.stdout) == (status, f"__main__ {[ending, '-o', '--help']}\n")
     assert ('/job.py", line' in done.stderr, "runpy" in done.stderr) == (status == 1, False)
     dump = adump.open("a.h5")
-    assert (len(dump.ops), dump.incomplete) == (count, "")
+    assert (len(dump.ops), dump.incomplete) == (
+        count,
+        "its run ended in AdumpError" if status == 1 else "",
+    )
 
 
 def test_options_reach_the_capture():

@@ -53,6 +53,11 @@ OPERATIONS = {
 }
 
 
+def rounded(values, dtype):
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(dtype)
+
+
 def record(route, operation, inputs, output, path="run.h5"):
     """Write the dump of one operator that gave `output`, and return the references it needs."""
     op_type, given, details = "Own", {f"input{at}": x for at, x in enumerate(inputs)}, None

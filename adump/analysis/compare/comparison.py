@@ -17,6 +17,7 @@ from adump.analysis.compare.tolerance import (
     tolerance_for,
 )
 from adump.analysis.compare.totals import Element, Totals, add_up
+from adump.kernels.bounds.survey import scale_finding
 from adump.model import dtypes
 from adump.model.dtypes import Precision
 from adump.model.errors import AdumpError, Caveat, warn
@@ -26,6 +27,11 @@ TOO_LOOSE = Caveat("an all-zero output would have passed this tolerance too")
 ONLY_STATISTICS = Caveat(
     "only statistics were compared: swapped, shifted or a few wrong values pass too"
 )
+
+
+ALL_NAN = Caveat("every element is NaN on both sides, which proves nothing")
+EMPTY = Caveat("the tensors are empty, which proves nothing")
+_LEAST_WEIGHT = 4  # the square root of the number of elements that a fitted scale needs
 
 
 class MixedTypes(Caveat):
@@ -123,7 +129,10 @@ def element_check(
         actual, expected = unpadded, replace(expected, shape=unpadded.shape)
     if bound is not None and not override:
         return ElementCheck(actual, expected, Tolerance(), bound)
-    floating = dtypes.is_floating(actual.dtype_name)
+    # Against integers a float is exact too, unless the user gave a tolerance.
+    floating = dtypes.is_floating(actual.dtype_name) and (
+        override or dtypes.is_floating(expected.dtype_name)
+    )
     precision = loosest(actual, expected, declared=declared) if floating else None
     return ElementCheck(actual, expected, tolerance_for(precision, expected, override))
 
@@ -144,10 +153,12 @@ def compare_tensors(
         reason = f"shape mismatch: {list(actual.shape)}, expected {list(expected.shape)}"
         return Comparison(False, Basis.STRUCTURE, size, reason)
     both = actual.has_data and expected.has_data
+    if both and not size:
+        return replace(_equal(Basis.VALUES, size), notes=(EMPTY,))
     if not both:
         actual, expected = (replace(t, digest=t.content_digest()) for t in (actual, expected))
     if actual.same_content(expected) and not (metrics and both):
-        return Comparison(True, Basis.DIGEST, size, "", 0, 0, 0.0, 0.0, 0.0, 1.0, 0, 0.0)
+        return _equal(Basis.DIGEST, size)
     if not both:
         return _without_data(actual, expected, override, declared)
     check = element_check(actual, expected, override, declared, bound)
@@ -155,26 +166,46 @@ def compare_tensors(
     return replace(result, costly=costly_metrics(check)) if metrics else result
 
 
+def _equal(basis: Basis, size: int) -> Comparison:
+    return Comparison(
+        True,
+        basis,
+        size,
+        mismatched=0,
+        max_abs_error=0,
+        mean_abs_error=0.0,
+        rms_error=0.0,
+        relative_l2_error=0.0,
+        cosine_similarity=1.0,
+        max_ulp=0,
+        ratio=0.0,
+    )
+
+
 def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comparison:
     tolerance, size = check.tolerance, check.actual.size
     nan, inf, expected_nan, expected_inf = found.nonfinite
     notes: list[str] = []
     names = check.actual.dtype_name, check.expected.dtype_name
-    if names[0] != names[1] and check.bound is None and dtypes.is_floating(names[0]):
+    if names[0] != names[1] and check.bound is None and all(map(dtypes.is_floating, names)):
         notes.append(MixedTypes(f"{names[0]} against {names[1]}: the looser tolerance applies"))
     if override and not dtypes.is_floating(names[0]):
         notes.append("integers are compared exactly, whatever the tolerance")
     elif (
         override
-        and 0 < found.largest_expected * (1 - min(tolerance.rtol, 1 - 1e-300)) <= tolerance.atol
+        and found.largest_expected
+        and found.largest_expected * (1 - tolerance.rtol) <= tolerance.atol
     ):
         notes.append(TOO_LOOSE)
-    if any(found.nonfinite) and not found.mismatched:
+    if size and nan == size and not found.mismatched:
+        notes.append(ALL_NAN)
+    elif any(found.nonfinite) and not found.mismatched:
         notes.append(
             f"both sides hold {nan:,} NaN and {inf:,} infinite elements, in the same places"
         )
     limit = "tolerance" if check.bound is None else "bound"
     reason = f"{found.mismatched:,} of {size:,} elements outside the {limit}"
+    reason = reason if found.mismatched else "" if override else _scale_error(check, found)
     ratio = found.worst.ratio if found.worst else 0.0
     silent = not found.actual_norm and not found.expected_norm
     if found.expected_norm or not found.error_norm:
@@ -182,10 +213,10 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
     else:
         relative = math.inf
     return Comparison(
-        not found.mismatched,
+        not reason,
         Basis.VALUES,
         size,
-        reason if found.mismatched else "",
+        reason,
         found.mismatched,
         found.max_error,
         found.total_error / max(found.pairs, 1),
@@ -203,6 +234,25 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
         smallest_tolerance=_smallest(check, found, ratio),
         notes=tuple(notes),
     )
+
+
+def _scale_error(check: ElementCheck, found: Totals) -> str:
+    """In narrow types a scale of 1% is within the tolerance, but rounding has no bias."""
+    precision = loosest(check.actual, check.expected)
+    if (
+        check.bound is not None
+        or not precision
+        or precision.bits >= 32
+        or not found.largest_expected
+    ):
+        return ""
+    # A few large elements can dominate the fit, and then count as few.
+    weight = found.expected_norm / found.largest_expected
+    scale = found.cosine * found.actual_norm / found.expected_norm - 1
+    allowed = check.tolerance.rtol / 2 + 3 * found.error_norm / found.expected_norm / weight
+    if weight < _LEAST_WEIGHT or abs(scale) <= allowed:
+        return ""
+    return scale_finding(scale)
 
 
 def _smallest(check: ElementCheck, found: Totals, ratio: float) -> Tolerance | None:
@@ -223,22 +273,24 @@ def _without_data(
     gaps = statistic_gaps(actual, expected, precision, override) or []
     apart = [f"{name} {a:.7g}, expected {e:.7g}" for name, a, e, _, over in gaps if over > 1]
     # Equal but for the digest, and both digests of one kind: then some bit really differs.
-    differs = len(actual.digest) == len(expected.digest) and actual.same_content(
+    differs = 0 < len(actual.digest) == len(expected.digest) and actual.same_content(
         replace(expected, digest=actual.digest)
     )
-    exact = precision is None or override == Override(0, 0)
+    # Statistics are kept to allow for rounding, but another tool's checksum is kept to see it.
+    exact = precision is None or override == Override(0, 0) or not gaps or ":" in actual.digest
     if differs and exact and not apart:
         return Comparison(
-            False, Basis.DIGEST, size, "the digests differ, and the data must be exact"
+            False, Basis.DIGEST, size, "the digests differ, and no data was kept to say by how much"
         )
     if not gaps:
-        why = actual.note or expected.note or "no data was kept"
-        return Comparison(False, Basis.NOTHING, size, "the digests differ, but " * differs + why)
+        return Comparison(
+            False, Basis.NOTHING, size, actual.note or expected.note or "no data was kept"
+        )
     return Comparison(
         not apart,
         Basis.STATISTICS,
         size,
-        "statistics differ: " * bool(apart) + "; ".join(apart),
+        f"statistics differ: {'; '.join(apart)}" if apart else "",
         relative_l2_error=max(gap[3] for gap in gaps),
         ratio=max(gap[4] for gap in gaps),
         notes=() if apart else (ONLY_STATISTICS,),

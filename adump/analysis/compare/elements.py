@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adump.analysis.compare.tolerance import Tolerance
+from adump.analysis.compare.ulp import one_step
 from adump.model import dtypes
 from adump.model.blocks import Box, boxes
 from adump.model.dtypes import Array
@@ -59,10 +60,14 @@ class ElementCheck:
             return _judge_integers(actual, expected)
         with np.errstate(all="ignore"):
             wide = dtypes.wide_dtype(self.actual.dtype_name, self.expected.dtype_name)
+            if wide.kind == "f" and {actual.dtype.name, expected.dtype.name} & {"int64", "uint64"}:
+                wide = np.dtype(np.longdouble)  # float64 would round them
             actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
             error = np.abs(actual - expected)
             finite = bool(np.isfinite(error.max(initial=0)))
-            if bound is None:
+            if bound is None and self.tolerance.steps and wide.kind == "f":
+                allowed = one_step(actual, _finite_parts(expected), self.tolerance.steps)
+            elif bound is None:
                 size = np.abs(expected if finite else _finite_parts(expected))
                 size = np.minimum(size, np.finfo(size.dtype).max)  # a modulus can overflow
                 allowed = self.tolerance.rtol * size + self.tolerance.atol

@@ -1,5 +1,6 @@
 """Each result of an operator beside what it should be: by a reference, a partner or the poison."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
@@ -19,9 +20,12 @@ from adump.kernels.expected import Reference, Unchecked, operator_precision, tar
 from adump.model import dtypes, poison
 from adump.model.blocks import Box, c_strides
 from adump.model.dtypes import Array, Precision
+from adump.model.errors import Caveat
 from adump.model.operator import ARRAY, Operator
+from adump.model.records import TensorType
 from adump.model.sources import StridedSource
 from adump.model.tensor import Tensor
+from adump.model.values import TensorRef, leaves
 
 _EXACT = Override(0, 0)
 
@@ -110,9 +114,21 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
             )
         elif expected:
             pairs.append(TensorPair(f"output {position}", None, expected.values))
-    return pairs + [
-        TensorPair(extra.label, extra, None) for extra in op.outputs if extra not in judged
-    ]
+    for extra in (tensor for tensor in op.outputs if tensor not in judged):
+        # A count or a flag beside the arrays is no fault if the reference leaves it out.
+        number = pairs and not extra.shape and not dtypes.is_floating(extra.dtype_name)
+        if (
+            number
+            and op.outputs[0].shape
+            and TensorRef(TensorType.OUTPUT, 0) in leaves(op.arguments)
+        ):
+            note = Caveat(
+                f"its reference does not give the number that it returned ({extra.label})"
+            )
+            pairs[0] = replace(pairs[0], notes=(*pairs[0].notes, note))
+        else:
+            pairs.append(TensorPair(extra.label, extra, None))
+    return pairs
 
 
 def beside_partner(actual: Operator, expected: Operator, override: Override) -> list[TensorPair]:
@@ -122,6 +138,7 @@ def beside_partner(actual: Operator, expected: Operator, override: Override) -> 
         return TensorPair(label, a, e, override, coarsest)
 
     ours, theirs = ({tensor.index: tensor for tensor in op.outputs} for op in (actual, expected))
+    theirs = _by_name(ours, theirs)
     for raw, side, other in ((actual, ours, theirs), (expected, theirs, ours)):
         if raw.traits.shapeless:
             side.update({at: _shaped(side[at], other[at]) for at in side.keys() & other.keys()})
@@ -133,6 +150,22 @@ def beside_partner(actual: Operator, expected: Operator, override: Override) -> 
             if a.after or e.after:
                 pairs.append(pair(f"{a.label} after", a.after or a, e.after or e))
     return pairs
+
+
+def _by_name(ours: dict[int, Tensor], theirs: dict[int, Tensor]) -> dict[int, Tensor]:
+    """`theirs`, with each output in the slot of ours of the same name: a dict pairs by key."""
+    if [t.name for t in ours.values()] == [t.name for t in theirs.values()]:
+        return theirs
+    rest, found = list(theirs.values()), {}
+    for slot, tensor in ours.items():
+        if same := next(
+            (other for other in rest if tensor.name and other.name == tensor.name), None
+        ):
+            found[slot] = rest.pop(rest.index(same))
+    if not found:
+        return theirs
+    free = (slot for slot in itertools.count() if slot not in found)
+    return found | dict(zip(free, rest, strict=False))
 
 
 def _shaped(raw: Tensor, other: Tensor) -> Tensor:

@@ -13,10 +13,14 @@ from adump.model.tensor import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """An element passes if abs(actual - expected) <= rtol * abs(expected) + atol."""
+    """An element passes if abs(actual - expected) <= rtol * abs(expected) + atol.
+
+    If `steps` names a type, it must instead be that type's nearest value or the next one.
+    """
 
     rtol: float = 0.0
     atol: float = 0.0
+    steps: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +57,8 @@ def tolerance_for(precision: Precision | None, expected: Tensor, override: Overr
     if precision is None:
         return Tolerance()
     rtol, share = tolerances.default_tolerance(precision)
+    if precision.bits <= 8 and not override:
+        return Tolerance(rtol, precision.tiny, precision.name)
     atol = override.atol
     if atol is None:
         atol = share * tolerances.typical_magnitude(expected) + precision.tiny

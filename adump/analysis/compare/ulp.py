@@ -23,6 +23,14 @@ def max_ulp(actual: Array, expected: Array, name: str) -> int:
     return int((np.maximum(first, second).view("u8") - np.minimum(first, second).view("u8")).max())
 
 
+def one_step(actual: Array, expected: Array, name: str) -> Array:
+    """For a type of 8 bits or fewer: how far it is from `expected`, in the direction of `actual`,
+    to the value after the nearest."""
+    every, nearest = _all_values(name), _ordinals(expected, name)
+    beside = every[np.clip(nearest + np.where(actual > expected, 1, -1), 0, every.size - 1)]
+    return np.asarray(np.abs(beside - np.clip(expected, every[0], every[-1])))
+
+
 def _ordinals(values: Array, name: str) -> Array:
     """Each value's place among those of its type, with both zeros at one place."""
     size = dtypes.ITEMSIZES[name]

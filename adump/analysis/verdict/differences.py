@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from adump.analysis.compare.tolerance import Override
 from adump.analysis.verdict.causes import Cause, ChangedArguments, ChangedType
 from adump.analysis.verdict.facts import DifferingInput
 from adump.kernels.expected import operator_precision
-from adump.model import values
+from adump.model import dtypes, values
 from adump.model.operator import ARRAY, Operator
 from adump.model.tensor import Tensor
 
@@ -26,6 +27,8 @@ def differing_inputs(
         pair = TensorPair(ours.label, ours, theirs, override, precision)
         found = known.get(pair.key())
         found = pair.result().comparison if found is None else found
+        if found.basis is Basis.DIGEST and not found and dtypes.is_floating(ours.dtype_name):
+            found = replace(found, basis=Basis.NOTHING)  # it may differ by rounding alone
         same = found.identical or (found.basis is Basis.STATISTICS and found.ratio == 0)
         if not same and (ours.digest or found.basis is not Basis.NOTHING):
             yield DifferingInput(ours.label, fingerprint(ours), found)
@@ -41,15 +44,28 @@ def changed_call(op: Operator, partner: Operator) -> Cause | None:
     changed = {
         name: (_shown(op, name), _shown(partner, name))
         for name in ours | theirs
-        if ours.get(name) != theirs.get(name)
-        and not _rounded_alike(ours.get(name), theirs.get(name))
+        if not _rounded_alike(ours.get(name), theirs.get(name))
+        or (
+            (name in ours) != (name in theirs)
+            and name in op.arguments
+            and name in partner.arguments
+        )
     }
-    return ChangedArguments(changed) if changed and ours and theirs else None
+    return ChangedArguments(changed) if changed else None
+
+
+def is_same_call(op: Operator, partner: Operator) -> bool:
+    """Whether both apply one operation to inputs in the same places, their values aside."""
+    return (
+        op.type == partner.type
+        and len(op.inputs) == len(partner.inputs)
+        and (op.arguments.keys() == partner.arguments.keys())
+    )
 
 
 def _rounded_alike(actual: object, expected: object) -> bool:
     floats = isinstance(actual, float) and isinstance(expected, float)
-    return floats and math.isclose(actual, expected, rel_tol=1e-6)  # type: ignore[arg-type]
+    return actual == expected or (floats and math.isclose(actual, expected, rel_tol=1e-6))  # type: ignore[arg-type]
 
 
 def changed_numbers(op: Operator, partner: Operator) -> tuple[tuple[str, ...], ...]:

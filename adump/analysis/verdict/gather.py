@@ -52,6 +52,8 @@ class FactFinder:
         try:
             if finished and facts.pairing in (Pairing.ALONE, Pairing.PAIRED):
                 facts = self._paired(facts, op, partner) if partner else self._alone(facts, op)
+                if unstored := op.unstored or (partner.unstored if partner else ()):
+                    facts = structs.replace(facts, unstored=unstored)
                 if any(tensor.poisoned for tensor in op.outputs):
                     unwritten = [_unwritten(pair) for pair in tensor_pairs.beside_poison(op)]
                     facts = structs.replace(facts, poison=_check(Against.POISON, unwritten))
@@ -89,6 +91,7 @@ class FactFinder:
             facts,
             inputs=tuple(differences.differing_inputs(op, partner, self.override, self._recent)),
             changed_numbers=differences.changed_numbers(op, partner) if facts.changed else (),
+            same_call=differences.is_same_call(op, partner),
             has_outputs=bool(op.outputs),
             user_tolerance=bool(self.rules.override(op.name, self.override)),
             unit=precision.unit if precision else 0.0,
@@ -96,7 +99,9 @@ class FactFinder:
         if not (outputs.failed or (outputs.passed and not facts.user_tolerance)):
             return facts
         ours, error = self._by_reference(op, partner)
-        needed = ours.failed if outputs.passed else ours.passed and not facts.inputs
+        needed = (
+            ours.failed if outputs.passed else ours.passed and facts.same_call and not facts.inputs
+        )
         theirs = self._by_reference(partner, op)[0] if needed else Check()
         return structs.replace(facts, reference=ours, partner_reference=theirs, error=error)
 

@@ -42,6 +42,11 @@ def is_gentle(facts: Facts) -> bool:
     )
 
 
+def is_finite(facts: Facts) -> bool:
+    """Whether NaN and infinity are in the same places."""
+    return all(wrong.max_abs_error != math.inf for wrong in facts.partner.wrong)
+
+
 def is_small(facts: Facts) -> bool:
     """Whether rounding can add up to this over a run: half the digits, and at most 10%."""
     return output_error(facts) <= min(4 * math.sqrt(facts.unit), 0.1)

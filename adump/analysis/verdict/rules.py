@@ -17,6 +17,7 @@ from adump.model.records import Status
 DRIFT = Caveat(
     "it is outside the tolerance, but only by rounding that earlier operators carried in"
 )
+_BOTH_WRONG = Caveat("both dumps differ from the reference in the same way")
 _GROWN = Stated("small differences in its inputs have grown past the tolerance")
 
 
@@ -86,6 +87,14 @@ def holds_poison(facts: Facts) -> Decision | None:
     return Decision(Verdict.FAULT, None, facts.partner if has_true_values else facts.poison)
 
 
+def part_not_stored(facts: Facts) -> Decision | None:
+    check = facts.reference if facts.pairing is Pairing.ALONE else facts.partner
+    if facts.unstored and check.passed:
+        cause = Stated(f"part of its result could not be stored: {', '.join(facts.unstored)}")
+        return Decision(Verdict.UNCHECKED, cause, check)
+    return None
+
+
 def reference_alone(facts: Facts) -> Decision | None:
     if facts.pairing is not Pairing.ALONE:
         return None
@@ -97,7 +106,7 @@ def agrees_with_partner(facts: Facts) -> Decision | None:
     if not facts.partner.passed:
         return None
     shared = facts.reference.failed and facts.partner_reference.failed
-    notes = ("both dumps differ from the reference in the same way",) if shared else ()
+    notes = (_BOTH_WRONG,) if shared else ()
     return Decision(Verdict.MATCH, None, facts.partner, notes)
 
 
@@ -138,25 +147,58 @@ def other_shape(facts: Facts) -> Decision | None:
     return None
 
 
+def overflows(facts: Facts) -> Decision | None:
+    """One side is too narrow for the result. Each may be rounded rightly, yet the run is spoilt."""
+    if facts.upstream.inputs or not facts.reference.passed:
+        return None
+    for result in facts.partner.results:
+        ours, theirs = result.comparison.actual_inf or 0, result.comparison.expected_inf or 0
+        if ours != theirs and not any(
+            found.comparison.max_abs_error == math.inf for found in facts.inputs
+        ):
+            side = f"its {result.dtype} result" if ours > theirs else "the expected result"
+            return Decision(
+                Verdict.FAULT,
+                Stated(f"overflow: {side} is infinite where the other is not"),
+                facts.partner,
+            )
+    return None
+
+
 def same_inputs(facts: Facts) -> Decision | None:
-    """Equal inputs gave different results, which is a fault unless both are within the bound."""
+    """Equal inputs gave different results, which is a fault unless both are within one bound."""
     if facts.inputs:
         return None
     if facts.reference.passed and facts.partner_reference.failed:
         cause = Stated("it agrees with the reference, and the expected dump does not")
         return Decision(Verdict.FAULT, cause, facts.partner)
-    if facts.reference.passed and not facts.user_tolerance:
+    if facts.partner_reference.passed and not facts.user_tolerance and growth.is_finite(facts):
         note = "they differ, but both are within the reference's bound"
         return Decision(Verdict.MATCH, None, facts.partner, (note,))
     return Decision(Verdict.FAULT, None, facts.partner)
 
 
+def differs_by_digest(facts: Facts) -> Decision | None:
+    """Its inputs differ too, and without the data nobody can say whether they explain that."""
+    if all(wrong.basis is Basis.DIGEST for wrong in facts.partner.wrong):
+        cause = facts.upstream.inputs or Stated(
+            "its inputs differ too, and its outputs were not kept"
+        )
+        return Decision(Verdict.INHERITED, cause, facts.partner)
+    return None
+
+
 def error_grows_steeply(facts: Facts) -> Decision | None:
-    if facts.reference.passed or not growth.is_steep(facts):
+    if _cleared(facts) or not growth.is_steep(facts):
         return None
     before, after = growth.input_error(facts), growth.output_error(facts)
     note = f"the relative error grows from {before:.2g} in its inputs to {after:.2g}"
     return Decision(Verdict.FAULT, None, facts.partner, (note,))
+
+
+def _cleared(facts: Facts) -> bool:
+    """Passing its own reference explains nothing if the partner is another operation."""
+    return facts.reference.passed and facts.same_call
 
 
 def wrong_inputs(facts: Facts) -> Decision | None:
@@ -167,7 +209,7 @@ def wrong_inputs(facts: Facts) -> Decision | None:
 
 def rounding_carried_in(facts: Facts) -> Decision | None:
     """Its inputs differ by rounding only. That is a match as long as the difference stays small."""
-    if not (facts.reference.passed or facts.user_tolerance or growth.is_gentle(facts)):
+    if not (_cleared(facts) or facts.user_tolerance or growth.is_gentle(facts)):
         return None
     if growth.is_small(facts) and not facts.user_tolerance:
         return Decision(Verdict.MATCH, None, facts.partner, (DRIFT,))
@@ -189,6 +231,7 @@ RULES: list[Callable[[Facts], Decision | None]] = [
     fault_inside,
     fails_reference,
     holds_poison,
+    part_not_stored,
     reference_alone,
     agrees_with_partner,
     not_comparable,
@@ -196,7 +239,9 @@ RULES: list[Callable[[Facts], Decision | None]] = [
     unseen_inputs,
     changed_call,
     other_shape,
+    overflows,
     same_inputs,
+    differs_by_digest,
     error_grows_steeply,
     wrong_inputs,
     rounding_carried_in,

@@ -139,7 +139,7 @@ def _add_output(launch: Launch, name: str, value: Any) -> None:
     if value is None:
         return
     if kind := _unstorable(value):
-        launch.notes += (f"the output {name!r} was not stored: it is {kind}",)
+        launch.unstored += (f"{name} ({kind})",)
     elif isinstance(value, list):
         for at, item in enumerate(value):
             launch.output(item, f"{name}[{at}]")

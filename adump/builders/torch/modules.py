@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from adump.builders.calls import split_arguments
+from adump.builders.calls import add_results, split_arguments
 from adump.builders.launch import call_site
 from adump.builders.recorder import Recorder
 from adump.model.info import OperatorDetails, call_info
 from adump.model.records import CallSite
-from adump.model.values import leaves
 
 MODULE_TYPE = "Module"
 
@@ -106,13 +105,7 @@ def recording(recorder: Recorder) -> AbstractContextManager[None]:
         context = {"class": type(module).__qualname__}
         details = OperatorDetails(module=path, call_site=user_line(), context=context)
         with recorder.op(call_info(MODULE_TYPE, path, tensors, arguments, details)) as launch:
-            result = run()
-            try:
-                for leaf in leaves(result):
-                    if isinstance(leaf, torch.Tensor):
-                        launch.output(leaf)
-            except RecursionError as error:
-                launch.notes += (f"part of the result was not stored: {error}",)
+            add_results(launch, result := run())
         return result
 
     return ModulePaths().following(around)

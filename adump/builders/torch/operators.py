@@ -28,12 +28,14 @@ from adump.model.info import (
     call_info,
 )
 from adump.model.records import CallSite, TensorType
+from adump.model.tensor import UNINITIALISED
 from adump.model.traits import Traits
 from adump.model.values import leaves, map_leaves
 
 _VIEW = TensorDetails(keep=Keep.DIGEST, note="a view stores no data")
 _UNREAD = TensorDetails(keep=Keep.SHAPE, note="the operator does not read its values")
 _UNWRITTEN = TensorDetails(keep=Keep.SHAPE, note="uninitialised")
+_PARTLY = TensorDetails(attrs={UNINITIALISED: True})
 _PENDING = TensorDetails(keep=Keep.SHAPE, note="the transfer was still under way")
 
 _BOOKKEEPING = ("prim", "profiler")
@@ -132,7 +134,10 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             if info.name in schema.unread and info.type is TensorType.INPUT:
                 return info.but(details=_UNREAD)
             if not schema.view:
-                return info
+                read = info.type is TensorType.INPUT
+                return (
+                    info.but(details=_PARTLY) if read and info.tensor in self._unwritten else info
+                )
             if info.tensor in self._unwritten:
                 return info.but(details=_UNWRITTEN)
             sliver = view is not None and info.tensor.numel() > _LARGE_BASE + _SMALL_SHARE * shown
@@ -253,7 +258,9 @@ class _Unwritten:
         self._missing: Any = WeakIdKeyDictionary()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
-        return any(storage in self._missing for storage, _ in _storages(tensor))
+        return bool(self._missing) and any(
+            storage in self._missing for storage, _ in _storages(tensor)
+        )
 
     def update(self, schema: Schema, given: dict[str, Any], returned: Any) -> None:
         if schema.uninitialised:

@@ -43,6 +43,7 @@ class Limits(NamedTuple):
 
     rounding: Array  # the most that rounding the result can add
     noise: Array  # the RMS of what the arithmetic before that can add
+    shared: Array | float = 0.0  # the most that an error which all elements share can add
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Arithmetic:
     repetitive: bool = False  # those terms are nearly equal
     operand: Array | None = None  # what it subtracts inside, so that its error follows this too
     additions: Array | None = None  # for each element, how many are rounded on their own (atomics)
+    multiplies: bool = False  # though of an unknown kind, it may be a product of two inputs
 
     @property
     def narrow(self) -> bool:
@@ -68,7 +70,7 @@ class Arithmetic:
 
     @property
     def truncates(self) -> bool:
-        return self.kind in (Kind.PRODUCT, Kind.UNKNOWN)
+        return self.kind is Kind.PRODUCT or self.multiplies
 
     @property
     def final_rounding(self) -> float:
@@ -124,7 +126,7 @@ class Allowance:
 
     def limits(self, box: Box) -> Limits:
         how, size = self.how, _sizes(self.exact, box)
-        rounding = (how.rounding + how.shared) * size + how.underflow
+        rounding = how.rounding * size + how.underflow
         if how.kind is Kind.ONE_STEP:
             return Limits(rounding, np.zeros(()))
         moved, operand = _sizes(self.scattered, box), _sizes(how.operand, box)
@@ -147,7 +149,7 @@ class Allowance:
             noise = np.maximum(
                 noise, np.minimum(_TRUSTED_MARGIN * error, self.most_excused * sensitivity)
             )
-        return Limits(rounding, np.asarray(noise))
+        return Limits(rounding, np.asarray(noise), how.shared * size)
 
     @property
     def most_excused(self) -> float:
@@ -156,10 +158,12 @@ class Allowance:
     def _of_sums(self, box: Box, size: Array, scale: Array, moved: Array) -> Array:
         """The noise of an operator with sums inside, whose partial sums are about `scale`."""
         how, terms = self.how, self.how.terms
-        partial = np.maximum(np.maximum(scale, moved), _sizes(self.coherent, box))
+        coherent = _sizes(self.coherent, box) / 2  # both factors of a product were nudged
+        partial = np.maximum(np.maximum(scale, moved), coherent)
         units = (2 + _IN_ORDER * math.sqrt(terms)) * partial
         if how.truncates:
-            units += terms * (_TRUNCATION_OF_TERMS * moved + _TRUNCATION_OF_RESULT * size)
+            cancelled = np.maximum(moved, 2 * (coherent - size))
+            units += terms * (_TRUNCATION_OF_TERMS * cancelled + _TRUNCATION_OF_RESULT * size)
         if how.repetitive:
             units += _EQUAL_TERMS * terms * scale
         noise: Array = how.accumulator * units

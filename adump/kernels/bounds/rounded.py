@@ -20,8 +20,8 @@ from adump.model.errors import Caveat
 from adump.model.tensor import Tensor
 
 # The sensitivity is an estimate, so it is refined before a result is called wrong.
-_ROUNDS = (1, 3, 8)
-_HOPELESS = 1000  # times the allowed RMS: no better estimate would excuse that
+# Each is a number of probes, and the errors' RMS over what is allowed past which more cannot help.
+_ROUNDS = {1: 30.0, 3: 4.0, 8: 0.0}
 _SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
 _SAMPLED_PIECES = 8
 _SHORT_SUM = 64  # the order of so few terms matters little
@@ -68,16 +68,17 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
         how = replace(how, repetitive=True)
     values, judged = Tensor.of(exact), actual.without_padding()
     with np.errstate(all="ignore"):
-        for allowance, bias in _allowances(runs, key, Allowance(how, exact)):
+        for allowance, bias, hopeless in _allowances(runs, key, Allowance(how, exact)):
             found = survey(judged, values, allowance.limits, bias, _pieces(judged))
-            if found.passed or (
-                allowance.scattered is not None
-                and found.rms > _HOPELESS
-                and found.scatter > _HOPELESS
-            ):
+            if found.passed or (found.count > _SHORT_SUM and found.rms > hopeless):
                 break
         expected = bounded(actual, values, allowance.limits, found)
         notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
+        if (
+            not found.all_finite
+            and (np.isfinite(exact) & np.isinf(dtypes.widen(actual.numpy()))).any()
+        ):
+            notes.append(Caveat(f"its result overflows {how.stored.name}"))
         if runs.shared_fault and _shares_fault(runs, key, actual, expected, found):
             notes.append(Caveat(runs.shared_fault))
     return replace(expected, notes=tuple(notes))
@@ -140,16 +141,16 @@ def _pieces(tensor: Tensor) -> Iterator[Box]:
 
 def _allowances(
     runs: Runs, key: Hashable, tightest: Allowance
-) -> Iterator[tuple[Allowance, float]]:
-    """Ever better founded allowances, each with the bias that it admits."""
+) -> Iterator[tuple[Allowance, float, float]]:
+    """Ever wider allowances, each with the bias it admits and the RMS that ends the search."""
     how, exact = tightest.how, tightest.exact
-    yield tightest, how.bias
+    yield tightest, how.bias, np.inf
     if how.kind is Kind.ONE_STEP:
         return
     sensitivity, trusted_error, trusted_bias = runs.sensitivity, None, 0.0
-    for rounds in _ROUNDS:
+    for rounds, hopeless in _ROUNDS.items():
         while sensitivity.rounds < rounds:
-            sensitivity.refine(coherent=sensitivity.rounds > 0 and how.terms > _SHORT_SUM)
+            sensitivity.refine(coherent=sensitivity.rounds < 3 and how.terms > _SHORT_SUM)
         scattered = sensitivity.scattered.get(key)
         allowance = Allowance(how, exact, scattered, sensitivity.coherent.get(key), trusted_error)
         # One error that a whole row shares, such as its mean's, is amplified like any other.
@@ -160,7 +161,7 @@ def _allowances(
         bias = how.bias + (2 * how.accumulator * moved / size if size else 0)
         if how.repetitive:  # equal elements have equal errors, which look like a scale
             bias = np.inf
-        yield allowance, bias + trusted_bias
+        yield allowance, bias + trusted_bias, hopeless if rounds > 1 else np.inf
         trusted = runs.trusted_results.get(key)
         if trusted_error is None and trusted is not None and trusted.shape == exact.shape:
             if how.computed.bits > SINGLE.bits and trusted.real.itemsize == 4:
@@ -172,7 +173,7 @@ def _allowances(
             trusted_bias = min(abs(scale), allowance.most_excused)
             error = np.abs(trusted.astype(exact.dtype) - exact) - how.stored.unit * np.abs(exact)
             trusted_error = np.asarray(np.fmax(error, 0))
-            yield replace(allowance, trusted_error=trusted_error), bias + trusted_bias
+            yield replace(allowance, trusted_error=trusted_error), bias + trusted_bias, hopeless
 
 
 def _is_repetitive(inputs: Sequence[Tensor]) -> bool:
@@ -203,7 +204,7 @@ def _shares_fault(
 ) -> bool:
     """Whether the result is wrong, and the trusted one is wrong in the same elements."""
     dtype = expected.values.dtype
-    if found.passed and found.count == actual.size:
+    if found.passed and found.all_finite:
         return False
     assert expected.bound is not None
     due, bound = expected.values.numpy(), expected.bound.numpy()

@@ -35,11 +35,11 @@ def _scattered(random: np.random.Generator, shape: Shape) -> Array:
     return (bits.view(np.int8) * 2 - 1).reshape(shape)
 
 
-def _in_halves(random: np.random.Generator, shape: Shape) -> Array:
+def _in_halves(chance: float, random: np.random.Generator, shape: Shape) -> Array:
     """One sign for a long stretch of each axis. A sum then moves by its partial sums."""
     signs = np.ones((), np.int8)
     for length in shape:
-        cut = random.uniform(0.25, 0.75) * length if random.random() < 0.7 else length
+        cut = random.uniform(0.25, 0.75) * length if random.random() < chance else length
         signs = np.multiply.outer(signs, np.where(np.arange(length) < cut, 1, -1).astype(np.int8))
     return signs
 
@@ -67,7 +67,10 @@ class Sensitivity:
         for key, moved in self._smooth_movement(_scattered).items():
             before = self.scattered.get(key, 0) * math.sqrt(1 - 1 / self.rounds)
             self.scattered[key] = np.asarray(np.hypot(before, moved / math.sqrt(self.rounds)))
-        for key, moved in self._smooth_movement(_in_halves).items() if coherent else ():
+        halves = partial(
+            _in_halves, 1 if self.rounds == 1 else 0.7
+        )  # the chance that an axis is cut
+        for key, moved in self._smooth_movement(halves).items() if coherent else ():
             self.coherent[key] = np.asarray(np.maximum(self.coherent.get(key, 0), moved))
 
     def inputs_per_element(self, key: Hashable, at_most: int) -> float:

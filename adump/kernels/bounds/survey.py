@@ -15,6 +15,7 @@ from adump.model.tensor import Tensor
 # and up to the more if the kernel is noisy throughout.
 _LEAST_PEAK, _PEAK_PER_LEVEL, _MOST_PEAK = 2.0, 10.0, 7.0
 _STANDARD_ERRORS = 4
+_LEAST_SPREAD = 1e-300
 # Values that are not this far above the noise are rounding residue, and have no scale to get wrong.
 _CLEAR_SIGNAL = 4
 
@@ -23,7 +24,8 @@ _CLEAR_SIGNAL = 4
 class Survey:
     """Figures over the finite elements, with each error in units of its allowed RMS."""
 
-    count: int
+    count: int  # less those that are zero on both sides
+    all_finite: bool
     scale_error: float  # the fitted actual / expected - 1
     rms: float  # of the errors, less what an allowed scale explains
     scatter: float  # their RMS, less all that the fitted scale explains
@@ -57,14 +59,13 @@ class Survey:
         if self.worst > self.peak or self.passed:
             return ""
         if self.too_biased:
-            way = "large" if self.scale_error > 0 else "small"
-            return f"on average {100 * abs(self.scale_error):.2g}% too {way}, which rounding is not"
+            return scale_finding(self.scale_error)
         return f"the errors' RMS is {self.rms:.2g} times what rounding can make"
 
     def bound(self, limits: Limits, size: Array) -> Array:
         """Each element's. After a finding it is lower, so that the offending elements show."""
         if not self.finding():
-            return limits.rounding + self.peak * limits.noise
+            return limits.rounding + limits.shared + self.peak * limits.noise
         if self.too_biased:
             return np.asarray(
                 np.maximum(self.bias * size, _LEAST_PEAK * self.scatter * _spread(limits))
@@ -72,8 +73,13 @@ class Survey:
         return _spread(limits)
 
 
+def scale_finding(error: float) -> str:
+    way = "large" if error > 0 else "small"
+    return f"on average {100 * abs(error):.2g}% too {way}, which no rounding is"
+
+
 def _spread(limits: Limits) -> Array:
-    return np.asarray(limits.rounding / 2 + limits.noise)
+    return np.asarray(limits.rounding / 2 + limits.noise + _LEAST_SPREAD)
 
 
 def survey(
@@ -83,16 +89,17 @@ def survey(
     bias: float,
     boxes: Iterable[Box],
 ) -> Survey:
-    count, worst = 0, 0.0
+    count, worst, all_finite = 0, 0.0, True
     level = squares = along = signal = 0.0
     for box in boxes:
         due, allowed = expected.read(box), limits(box)
         error = np.asarray(actual.read(box).astype(due.dtype) - due)
         if not (finite := np.isfinite(error)).all():
+            all_finite = False
             error, due = np.where(finite, error, 0), np.where(finite, due, 0)
         count += int(np.count_nonzero(finite & ((due != 0) | (error != 0))))
         size, spread = np.abs(error), _spread(allowed)
-        beyond = size - allowed.rounding
+        beyond = size - allowed.rounding - allowed.shared
         if beyond.max(initial=0) > 0:
             worst = max(worst, float(np.nanmax(beyond / allowed.noise)))
             level += float(
@@ -112,5 +119,13 @@ def survey(
     peak = min(_LEAST_PEAK + _PEAK_PER_LEVEL * level / max(count, 1), _MOST_PEAK)
     allowed_scale = min(max(scale, -bias), bias)
     return Survey(
-        count, scale, rms(allowed_scale), rms(scale), math.sqrt(signal), peak, worst, bias
+        count,
+        all_finite,
+        scale,
+        rms(allowed_scale),
+        rms(scale),
+        math.sqrt(signal),
+        peak,
+        worst,
+        bias,
     )

@@ -161,7 +161,10 @@ def _expected(op: Operator, runs: Runs, key: Hashable, result: Tensor | None) ->
             exact = np.where(given == other, other, exact) if other.shape == exact.shape else exact
         return Expected(Tensor.of(exact))
     computed, terms = working_precision(op, result), runs.longest_sum(key)
-    how = Arithmetic(Kind.UNKNOWN, computed, dtypes.precision(result.dtype_name), terms)
+    floating = sum(dtypes.is_floating(tensor.dtype_name) for tensor in op.inputs)
+    how = Arithmetic(
+        Kind.UNKNOWN, computed, dtypes.precision(result.dtype_name), terms, multiplies=floating > 1
+    )
     return rounded(runs, key, result, how)
 
 

@@ -17,6 +17,7 @@ from adump.model.tensor import Tensor
 from adump.model.values import Member, Opaque, TensorRef, leaves, map_leaves
 
 _BUFFERS = ("out", "workspace")
+_NUMBER = int | float | complex | np.number | np.bool
 
 
 class _Argument(NamedTuple):
@@ -159,18 +160,19 @@ def buffer_parameters(
 
 def outputs_of(op: Operator, result: Any, buffers: Iterable[tuple[Tensor, Array]]) -> list[Array]:
     """What a function returned and the output buffers that it filled, in the recorded order."""
-    result, names = adapters.unpacked(result), [tensor.name for tensor in op.outputs]
-    if isinstance(result, Mapping) and set(result) == set(names):
-        result = [result[name] for name in dict.fromkeys(names)]
-    filled = {t.index: array for t, array in buffers if t.type is TensorType.OUTPUT}
-    arrays = [
-        adapters.to_numpy(leaf)
-        for leaf in leaves(result)
-        if adapters.is_tensor(leaf) or isinstance(leaf, int | float | complex | np.generic)
+    parts = [
+        part
+        for part in adapters.named_parts(result)
+        if adapters.is_tensor(part[1]) or isinstance(part[1], _NUMBER)
     ]
+    names = [tensor.name for tensor in op.outputs]
+    if sorted(name for name, _ in parts) == sorted(names) and len(set(names)) > 1:
+        parts.sort(key=lambda part: names.index(part[0]))
+    filled = {t.index: array for t, array in buffers if t.type is TensorType.OUTPUT}
+    if filled:
+        parts = [part for part in parts if not adapters.is_status(part[1])]
+    arrays = [adapters.to_numpy(value) for _, value in parts]
     arrays = [a for a in arrays if not any(np.may_share_memory(a, b) for b in filled.values())]
-    if filled and len(filled) == len(op.outputs):  # beside every output, a number is a status
-        arrays = [array for array in arrays if array.ndim]
     for slot, array in sorted(filled.items()):
         arrays.insert(slot, array)
     return arrays

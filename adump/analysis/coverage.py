@@ -1,0 +1,90 @@
+"""What a diff's verdicts leave unsaid: the limits of its matches, and where a NaN began."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from adump.analysis import nonfinite
+from adump.analysis.compare.comparison import Basis
+from adump.analysis.rules_file import RulesFile
+from adump.analysis.schedule.replicas import NO_MAJORITY
+from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.model.dump import Dump
+from adump.model.errors import Caveat
+
+_LAST_OPERATORS = 8  # those whose data is searched for NaN even if equal digests skipped it
+
+
+@dataclass(frozen=True, slots=True)
+class FirstNonfinite:
+    """The operator at which NaN, or infinity, first appears."""
+
+    index: int
+    type: str
+    name: str
+    kind: str  # "NaN" or "infinity"
+    made: bool  # and did not receive it
+    uninitialised: bool  # it read it from memory that nothing had filled
+
+    def __str__(self) -> str:
+        how = "made by" if self.made else "an input of"
+        how = "read from uninitialised memory by" if self.uninitialised else how
+        return f"the first {self.kind} is {how} op {self.index} ({self.name}, {self.type})"
+
+
+def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]:
+    """The search reads every tensor, so it runs only if a NaN was seen or the run ends badly."""
+    search = nonfinite.Search()
+    if not any(r.comparison.actual_nan for op in ops for r in op.results):
+        ends = (op for part in dump.parts() for op in part.ops[-_LAST_OPERATORS:])
+        last = {part.ops[-1].index for part in dump.parts() if part.ops}
+        if not any(s.has_nan or (s.outputs and s.op.index in last) for s in search.sightings(ends)):
+            return []
+    return [
+        FirstNonfinite(
+            first.op.index,
+            first.op.type,
+            first.op.name,
+            kind="NaN" if first.has_nan else "infinity",
+            made=first.origin is nonfinite.Role.MADE,
+            uninitialised=first.from_uninitialised_memory,
+        )
+        for first in nonfinite.firsts(dump, list(search.sightings(dump.ops)))
+    ]
+
+
+def unchecked_types(ops: Sequence[OpResult]) -> Counter[str]:
+    return Counter(op.type for op in ops if op.verdict is Verdict.UNCHECKED and op.computes)
+
+
+def skipped_for_digests(ops: Sequence[OpResult]) -> int:
+    """How many operators match only in that their bytes are their partners'."""
+    paired = (op for op in ops if op.verdict is Verdict.MATCH and op.against is Against.DUMP)
+    return sum(
+        all(r.comparison.basis is Basis.DIGEST for r in op.results) for op in paired if op.computes
+    )
+
+
+def notes(ops: Sequence[OpResult]) -> Iterator[str]:
+    matches = [op for op in ops if op.verdict is Verdict.MATCH]
+    told = Counter(
+        note
+        for op in matches
+        for note in {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
+        if isinstance(note, Caveat)
+    )
+    yield from (f"for {count:,} of the matches: {note}" for note, count in sorted(told.items()))
+    if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
+        yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
+    wrong = Verdict.FAULT, Verdict.INHERITED
+    if any(op.paired_by == NO_MAJORITY and op.verdict in wrong for op in ops):
+        yield "where ranks make no majority, either side of a pair may be the odd one"
+
+
+def unused_patterns(rules: RulesFile, dumps: Sequence[Dump]) -> Iterator[str]:
+    given = [("the tolerance for", patterns) for patterns, _ in rules.tolerances]
+    given += [("ignoring", patterns) for patterns in (rules.ignore.each() if rules.ignore else ())]
+    names = {op.name for dump in dumps for op in dump.ops} if given else set()
+    for what, patterns in given:
+        if not any(name in patterns for name in names):
+            yield f"{what} {str(patterns)!r} in {rules.path} fits no operator"
