@@ -105,7 +105,7 @@ class _Attention:
             steps.sized("dropped term", text, dict.fromkeys(n for n in sizes if n < width)) or width
         )
         products = q[..., :used] @ k[..., :used].swapaxes(-1, -2)
-        text = f"the features of q and k have no mask: they run to {{}}, not {width}, into the next row"
+        text = f"the head dimension has no mask: it runs to {{}}, not {width}, into the next row"
         if padded := steps.sized("unmasked", text, indexing.padded_lengths(width)):
             q, k = (_overread(call.inputs[slot], padded) for slot in (self.q, self.k))
             products = self._queries(call, q) @ self._keys(call, k, steps).swapaxes(-1, -2)
