@@ -113,10 +113,10 @@ STAGES = (
         (
             *_call(integers.misread),
             *_call(extents.too_long, extents.too_short, first_only=True),
-            *_call(reads.strides, extents.tiles_alone),
+            *_call(reads.strides),
         )
     ),
-    Stage(_call(reads.indices)),
+    Stage(_call(reads.indices, extents.tiles_alone)),
     Stage(_call(reads.offsets, reads.tile_steps, reads.slices)),
     Stage(_call(terms.flat_weights, terms.weights_inside, first_only=True), last_resort=True),
     Stage(_call(accumulators.narrow, accumulators.not_cleared)),

@@ -103,14 +103,15 @@ def too_long(call: Call) -> Iterator[Hypothesis[Call]]:
 
 
 def _shorter(axes: Axes, kept: Array, call: Call) -> Array:
-    """The elements of the output that lose their own inputs are left open."""
+    """The elements of the output that lose their own inputs must all hold one filling."""
     result = _taken(call, axes, np.flatnonzero(kept))
     if result.shape == call.shape:
         return result
     cut = [at for at, n in enumerate(call.shape) if result.shape[at : at + 1] != (n,)]
     if len(cut) != 1 or result.ndim != len(call.shape) or call.shape[cut[0]] != len(kept):
         raise NoPrediction
-    if result.shape[cut[0]] != kept.sum():
+    rest = call.actual.compress(~kept, cut[0])
+    if result.shape[cut[0]] != kept.sum() or np.unique(rest).size > 1:
         raise NoPrediction
     whole = np.ma.masked_array(np.zeros(call.shape, result.dtype), call.actual != 0)
     whole[(slice(None),) * cut[0] + (kept,)] = result

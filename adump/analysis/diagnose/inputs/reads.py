@@ -107,16 +107,14 @@ def strides(call: Call) -> Iterator[Hypothesis[Call]]:
 
 
 def pitches(call: Call) -> Iterator[Hypothesis[Call]]:
-    """Every row pitch, from the true one outwards."""
+    """Every length that an axis may be taken to have, from the true one outwards."""
     for group in call.groups():
-        memory = group[0].memory
-        long = [axis for axis, n in enumerate(memory.shape) if n > 1 and memory.strides[axis] > 1]
-        if long:
-            axis = min(long, key=memory.strides.__getitem__)
-            own = memory.strides[axis]
-            near = sorted(range(1, 2 * own + 64), key=lambda pitch: abs(pitch - own))
-            for pitch in near[1:_MOST_PITCHES]:
-                yield next(_with_stride(call, group, axis, pitch))
+        shape, own = group[0].memory.shape, group[0].memory.strides
+        long = sorted((axis for axis, n in enumerate(shape) if n > 1), key=own.__getitem__)
+        for inner, axis in itertools.pairwise(long):
+            near = sorted(range(1, 2 * shape[inner] + 16), key=lambda n: abs(n - shape[inner]))
+            for length in near[1 : _MOST_PITCHES if inner == long[0] else _MOST_PITCHES // 8]:
+                yield from itertools.islice(_with_stride(call, group, axis, length * own[inner]), 2)
 
 
 def _with_stride(call: Call, group: Group, axis: int, stride: int) -> Iterator[Hypothesis[Call]]:
@@ -124,12 +122,21 @@ def _with_stride(call: Call, group: Group, axis: int, stride: int) -> Iterator[H
     own = memory.strides
     word = indexing.stride_word(len(own), axis, memory.tensor.axes)
     text = f"with {word} of {stride}, not {own[axis]}"
+    if axis == len(own) - 2 and stride > own[axis] and own == c_strides(memory.shape):
+        told = f"with a row pitch of {own[axis]}, from a buffer whose rows are padded to {stride}"
+        yield misread("wrong stride", told, group, partial(_from_padded, own[axis], stride))
     both = (indexing.with_stride(own, axis, stride, outer_too=outer) for outer in (True, False))
     for changed in dict.fromkeys(both):
         yield (read := misread("wrong stride", text, group, partial(strided, changed)))
         if memory.shape == call.shape and axis == len(own) - 2:
             predict = partial(_also_stored, read, changed)
             yield Hypothesis(read.kind, f"{read.text}, and the output is stored so", predict)
+
+
+def _from_padded(width: int, pitch: int, indices: list[Array], strides: Shape) -> Array:
+    """The dump has only the elements, but the kernel's own copy may have had padding too."""
+    rows, columns = np.divmod(strided(strides, indices, ()), pitch)
+    return np.where(columns < width, rows * width + columns, -1)
 
 
 def _also_stored(read: Hypothesis[Call], strides: Shape, call: Call) -> Array:

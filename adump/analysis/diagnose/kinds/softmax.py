@@ -115,6 +115,8 @@ def _cross_entropy(
         return np.asarray(losses)
     summed = steps.reduce(["the sum of the losses"], np.add, losses.ravel())
     count = float(counted.sum()) if total == "mean" else 1.0
+    if total == "mean" and steps.slip("wrong divisor", "the mean's count includes ignored labels"):
+        count = counted.size
     return summed / steps.constant("wrong divisor", "the count that divides the loss", count)
 
 
