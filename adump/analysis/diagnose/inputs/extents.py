@@ -1,6 +1,7 @@
 """A loop over the wrong extent of an axis, in any operator: padding or the next row counted as
 data, a range left out, or each tile computed alone."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 from adump.analysis.diagnose import indexing, solving, words
 from adump.analysis.diagnose.call import Call, Operand
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction
+from adump.analysis.diagnose.inputs.terms import Sum
 from adump.analysis.diagnose.inputs.unknowns import Loaded, run_with_gaps
 from adump.model.dtypes import Array
 
@@ -31,7 +33,21 @@ def _loops(call: Call) -> Iterator[Axes]:
             for axes in ({**everyone, operand.slot: axis}, alike, but_first):
                 if axes and axes not in seen:
                     seen.append(axes)
-                    yield axes
+                    if _interacts(call, axes):
+                        yield axes
+
+
+def _interacts(call: Call, axes: Axes) -> bool:
+    """Whether the inputs can be cut along these axes, and what is left then depends on the cut."""
+    if (key := ("interacts", *axes.items())) not in call.cache:
+        at, call.cache[key] = np.arange(_length(call, axes)), False
+        with contextlib.suppress(NoPrediction):
+            half = len(at) // 2
+            parts = [_taken(call, axes, part) for part in (at[:half], at[half:])]
+            cut = [n for n, side in enumerate(call.shape) if parts[0].shape[n : n + 1] != (side,)]
+            apart = len(cut) == 1 and parts[0].ndim == len(call.shape)
+            call.cache[key] = not (apart and call.gives(np.concatenate(parts, cut[0])))
+    return bool(call.cache[key])
 
 
 def _place(call: Call, axes: Axes) -> str:
@@ -127,6 +143,8 @@ def _up_to(axes: Axes, call: Call, end: int) -> Array:
 def too_short(call: Call) -> Iterator[Hypothesis[Call]]:
     for axes in _loops(call):
         length, place = _length(call, axes), _place(call, axes)
+        if any(call.cache.get((Sum(slot, at, at), 1)) is not None for slot, at in axes.items()):
+            continue  # the regression on this sum's terms has been tried, and finds any subset
         ends = solving.loop_end(call, partial(_up_to, axes, call), length)
         for kept in indexing.subsets(length, [*call.tile_hints(), *ends]):
             if kept.sum() == 1:  # the reference would broadcast it
