@@ -27,6 +27,7 @@ _STEP = 2.0**-20
 # A result that moves this many times more than its inputs may have jumped, as `mask == 1` does.
 _SUSPICIOUS = 1e4
 _FINER = 256
+_FEWEST_MOVED = 64  # outputs, for their share to be known well
 
 
 def _scattered(random: np.random.Generator, shape: Shape) -> Array:
@@ -78,14 +79,16 @@ class Sensitivity:
 
         If a share p of the inputs is nudged, one that depends on n stays with a chance of e^-pn.
         """
-        count = float(at_most)
         live = np.isfinite(self._exact[key]) & (self._exact[key] != 0)
-        while count > 1 and live.any():
-            moved = self._movement(partial(_few, 1 / count), _STEP).get(key)
-            if moved is None or np.count_nonzero(moved[live]) > 0.1 * np.count_nonzero(live):
+        share, total = 1 / at_most, int(np.count_nonzero(live))
+        while share < 1 and total:
+            if (moved := self._movement(partial(_few, share), _STEP).get(key)) is None:
                 break
-            count /= 4
-        return max(count, 1)
+            count = int(np.count_nonzero(moved[live]))
+            if count >= min(_FEWEST_MOVED, total / 4):
+                return min(-math.log1p(-count / (total + 1)) / share, at_most)
+            share *= max(min(_FEWEST_MOVED, total) / (count + 1), 2)
+        return max(1 / share, 1)
 
     def _smooth_movement(self, signs: Signs) -> dict[Hashable, Array]:
         """A jump is no sensitivity: inputs are exact, so a kernel has no excuse to cross one."""

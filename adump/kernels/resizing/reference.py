@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from adump.kernels.bounds.overflow import with_overflow
 from adump.kernels.expected import Alternative, Expected, Reference, Unchecked, operator_precision
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.resizing.bound import Resizing
@@ -34,7 +35,8 @@ _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 class ResizeReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        return [_resizing(op).expected(), *[None] * (len(op.results) - 1)]
+        expected = with_overflow(_resizing(op).expected(), op.results[0])
+        return [expected, *[None] * (len(op.results) - 1)]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         return search(_resizing(op), at) if result == 0 else iter(())
