@@ -17,7 +17,7 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/pip install --quiet --editable '.[bench]'
-	for name in interp capture compare trials cluster runtime readers torch_models; do \
+	for name in interp capture compare trials cluster runtime readers torch_models onnx_nodes; do \
 		.venv/bin/python -m benchmarks.$$name || exit; done
 
 clean:

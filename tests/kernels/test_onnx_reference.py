@@ -12,14 +12,11 @@ from tests.support.onnx_models import (
     capture_model,
     capture_node,
     declared,
+    normal,
     save_block,
     save_model,
     spoil,
 )
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype("f4")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -133,11 +130,11 @@ def test_quantizing_may_differ_only_where_rounding_tips_a_tie(
 
 
 def test_another_domain_is_unchecked_until_it_has_a_reference():
-    node = make_node("QuickGelu", ["x"], ["y"], domain="com.microsoft", alpha=2.0)
-    model = save_model([node], [declared("x", normal(9))], domains=["com.microsoft"])
+    node = make_node("Inverse", ["x"], ["y"], domain="com.microsoft")
+    model = save_model([node], [declared("x", normal(2, 2))], domains=["com.microsoft"])
     path = capture_model(model)
     assert adump.diff(path).ops[0].verdict == "unchecked"
-    references = {"QuickGelu": lambda x, alpha: x / (1 + np.exp(-alpha * x))}
+    references = {"Inverse": lambda x: np.linalg.inv(x)}
     assert adump.diff(path, references=references).passed
 
 

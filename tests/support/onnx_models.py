@@ -14,6 +14,10 @@ from adump.builders.onnx.session import NodeRunner
 _numbers = itertools.count()
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype("f4")
+
+
 def declared(name, array, shape=None):
     element = helper.np_dtype_to_tensor_dtype(np.asarray(array).dtype)
     return helper.make_tensor_value_info(name, element, np.shape(array) if shape is None else shape)
@@ -40,13 +44,22 @@ def capture_model(model, inputs=None, provider=None, seed=0, **dims):
     return path
 
 
-def capture_node(op_type, *arrays, opset=21, outputs=1, **attributes):
-    """One node under onnxruntime. An input of None is left out."""
+def capture_node(op_type, *arrays, opset=21, outputs=1, attributes=None, **more):
+    """One node under onnxruntime. An input of None is left out.
+
+    `outputs` is their number, or says of each whether it is asked for. `attributes` is for
+    those whose names are taken here.
+    """
     names = ["" if array is None else f"x{at}" for at, array in enumerate(arrays)]
-    node = helper.make_node(op_type, names, [f"y{at}" for at in range(outputs)], **attributes)
+    wanted = [True] * outputs if isinstance(outputs, int) else outputs
+    results = [f"y{at}" if asked else "" for at, asked in enumerate(wanted)]
+    node = helper.make_node(op_type, names, results, **(attributes or {}), **more)
     feed = {name: array for name, array in zip(names, arrays, strict=True) if name}
-    model = save_model([node], [declared(*item) for item in feed.items()], opset=opset)
-    return capture_model(model, feed)
+    inputs = [declared(*item) for item in feed.items()]
+    model = save_model([node], inputs, opset=opset, domains=filter(None, [node.domain]))
+    # A .npz cannot hold types such as int4, so those are given as floats.
+    plain = {name: x.astype("f4") if x.dtype.kind == "V" else x for name, x in feed.items()}
+    return capture_model(model, plain)
 
 
 def spoil(monkeypatch, name, change):

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,17 @@ from adump.kernels.bounds.allowance import SINGLE, Arithmetic
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.orders import kernel_order
 from adump.kernels.bounds.rounded import Runs, rounded
-from adump.kernels.bounds.sensitivity import Arrays, Nudge
+from adump.kernels.bounds.sensitivity import Arrays
 from adump.kernels.expected import Expected, Unchecked, working_precision
-from adump.kernels.references.inputs import nudged, single, widened
+from adump.kernels.references.inputs import Convert, nudged, single, widened
 from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
-from adump.kernels.references.onnx.calls import native, run
+from adump.kernels.references.onnx.calls import native, outputs_of, run
+from adump.kernels.references.onnx.definitions.table import Loose, Output, plus, values_of
+from adump.kernels.references.onnx.terms import longest_sum
 from adump.model import dtypes
 from adump.model.dtypes import Array
+from adump.model.errors import Caveat
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
@@ -46,85 +50,109 @@ def cast_to_integers(op: Operator, values: Array) -> Expected:
     return exactly(values)
 
 
+def exactly_one_of(output: Output, actual: Tensor | None) -> Expected:
+    """For a result that does not round: the right values that are nearest to the kernel's."""
+    if isinstance(output, Loose) and actual is not None:
+        return exactly(output.nearest(widened(actual)))
+    return exactly(values_of(output))
+
+
 def with_rounding(op: Operator, node: onnx_node.OnnxNode) -> list[Expected | None]:
     keeps_types = op.type in catalogue.KEEP_TYPES
-    exact = run(op, node, native if keeps_types else widened)
+    outputs = outputs_of(op, node, native if keeps_types else widened)
+    exact = [*map(values_of, outputs)]
     # Only a cast from a wider type than float32 to a narrower one may round twice.
     if (
         op.type in ("Cast", "CastLike")
         and not op.inputs[0].dtype.itemsize > 4 > op.results[0].dtype.itemsize
     ):
         return [*map(exactly, exact)]
-    if op.type == "Attention" and len(exact) > 1:
-        exact[-1] = _masked_alike(exact[-1], op.results[-1])
+    floating = {at: t for at, t in enumerate(op.results) if dtypes.is_floating(t.dtype_name)}
+    # Where several values are right, rounding is judged from the one nearest to the kernel's.
+    due = dict(enumerate(exact))
+    loose = {at: o for at, o in enumerate(outputs) if isinstance(o, Loose) and at in floating}
+    due |= {at: output.nearest(widened(floating[at])) for at, output in loose.items()}
+    if (node.domain, op.type) == ("", "Attention") and len(exact) > 1:
+        due[len(exact) - 1] = _masked_alike(exact[-1], op.results[-1])
 
-    def with_nudge(nudge: Nudge) -> Arrays:
-        return {} if keeps_types else dict(enumerate(run(op, node, nudged(nudge))))
+    def again(convert: Convert) -> Arrays:
+        if keeps_types:
+            return {}
+        results = dict(enumerate(run(op, node, convert)))
+        with np.errstate(all="ignore"):
+            return results | {at: results[at] + (due[at] - exact[at]) for at in loose}
 
     def in_float32() -> Arrays:
         with contextlib.suppress(Unchecked):
-            return {} if keeps_types else dict(enumerate(run(op, node, single)))
+            return again(single)
         return {}
 
-    runs = Runs(op.inputs, dict(enumerate(exact)), with_nudge, in_float32)
-    floating = {at: t for at, t in enumerate(op.results) if dtypes.is_floating(t.dtype_name)}
-    return [
-        rounded(runs, at, floating[at], _arithmetic(op, floating[at]))
-        if at in floating
-        else exactly(values)
-        for at, values in enumerate(exact)
-    ]
+    runs = Runs(op.inputs, due, lambda nudge: again(nudged(nudge)), in_float32)
+    expected: list[Expected | None] = []
+    for at, (output, actual) in enumerate(zip_longest(outputs, op.results[: len(outputs)])):
+        if at not in floating:
+            expected.append(exactly_one_of(output, actual))
+            continue
+        entry = rounded(runs, at, actual, _arithmetic(op, node, exact[at], actual))
+        if at in loose and loose[at].caveat:
+            entry = replace(entry, notes=(*entry.notes, Caveat(loose[at].caveat)))
+        expected.append(entry)
+    return expected
 
 
-def _arithmetic(op: Operator, result: Tensor) -> Arithmetic:
+def _arithmetic(op: Operator, node: onnx_node.OnnxNode, exact: Array, result: Tensor) -> Arithmetic:
     kind, stored = catalogue.kind_of(op.type), dtypes.precision(result.dtype_name)
     computed = stored if op.type in catalogue.KEEP_TYPES else working_precision(op, result)
-    if kind in (Kind.POINTWISE, Kind.GENERAL) and computed.bits > SINGLE.bits:
-        computed = SINGLE  # ONNX's attributes are, and so is much of what onnx.reference does
-    operand = None
-    if op.type in catalogue.THROUGH_ONE:
-        operand = np.broadcast_to(1.0, result.shape)
-        if op.type in catalogue.TIMES_INPUT and op.inputs[0].shape == result.shape:
-            operand = op.inputs[0].numpy()
-    terms = 1 if kind in (Kind.ONE_STEP, Kind.POINTWISE) else max(_terms(op, result.size), 1)
-    return Arithmetic(kind, computed, stored, terms, operand=operand)
+    if computed.bits > SINGLE.bits and (
+        op.type in catalogue.FLOAT32_INSIDE or node.domain == "ai.onnx.ml"
+    ):
+        computed = SINGLE
+    terms = 1 if kind in (Kind.ONE_STEP, Kind.POINTWISE) else max(longest_sum(op, result.size), 1)
+    return Arithmetic(kind, computed, stored, terms, operand=_operand(op, node, exact))
+
+
+def _operand(op: Operator, node: onnx_node.OnnxNode, exact: Array) -> Array | None:
+    """The size of the values that cancel inside a kernel, if they can dwarf its result."""
+    if op.type in catalogue.TIMES_INPUT:
+        return np.broadcast_to(plus(*map(widened, op.inputs)), exact.shape)
+    if op.type in catalogue.THROUGH_ONE or op.arguments.get("activation") in catalogue.THROUGH_ONE:
+        return np.broadcast_to(1.0, exact.shape)
+    if op.type in catalogue.TRANSFORMS and exact.size:
+        # Each stage of a fast transform spreads its errors evenly over the whole spectrum.
+        axis = _frequency_axis(op, node)
+        with np.errstate(all="ignore"):
+            power = np.mean(np.square(exact), (axis, -1), keepdims=True)
+        stages = math.log2(2 * exact.shape[axis])
+        return np.broadcast_to(np.sqrt(power * stages), exact.shape)
+    return None
+
+
+def _frequency_axis(op: Operator, node: onnx_node.OnnxNode) -> int:
+    if op.type == "DFT" and node.opset < 20:
+        return int(op.arguments.get("axis", 1))
+    slot = node.inputs[2] if op.type == "DFT" and len(node.inputs) > 2 else None
+    return int(op.inputs[slot].numpy().item()) if isinstance(slot, int) else -2
 
 
 def top_k(op: Operator, node: onnx_node.OnnxNode) -> list[Expected | None]:
+    """Sorted, there is one right answer, since ONNX gives a tie to the lower index.
+
+    With `sorted=0` any distinct indices are right that pick the right values, in any order.
+    """
     results, axis = run(op, node, native), op.arguments.get("axis", -1)
-    if not op.arguments.get("sorted", 1):
-        order = kernel_order(results[::-1], [t.numpy() for t in op.results[::-1]], axis)
-        results = (
-            results if order is None else [np.take_along_axis(r, order, axis) for r in results]
-        )
-    return [*map(exactly, results)]
-
-
-def _terms(op: Operator, outputs: int) -> int:
-    """How many products go into one output, or a little more."""
-    shapes = [tensor.shape for tensor in op.inputs] or [()]
-    first = shapes[0] or (1,)
-    match op.type:
-        case "MatMul":
-            return first[-1]
-        case "Gemm":
-            return first[0 if op.arguments.get("transA") else -1]
-        case "Conv":
-            return math.prod(shapes[1][1:])
-        case "ConvTranspose":
-            return math.prod(shapes[1][:1] + shapes[1][2:])
-        case "AveragePool":
-            return max(math.prod(op.arguments["kernel_shape"]), 1)
-        case "Sum" | "Mean":
-            return len(shapes)
-        case "CumSum":
-            return max(first)
-        case "Einsum":
-            return max(max(math.prod(shape) // max(outputs, 1), *shape, 1) for shape in shapes)
-    if op.type in catalogue.OVER_IMAGES:
-        return math.prod(first[2:])
-    reduced = math.prod(first) // max(outputs, 1)
-    return reduced if op.type in catalogue.SUMS else max(reduced, *first[-2:])
+    actual = [t.numpy() for t in op.results]
+    if op.arguments.get("sorted", 1) or len(actual) != 2 or len(results) != 2:
+        return [*map(exactly, results)]
+    if (order := kernel_order(results[::-1], actual[::-1], axis)) is None:
+        return [*map(exactly, results)]
+    values, indices = (np.take_along_axis(result, order, axis) for result in results)
+    x = native(op.inputs[0])
+    chosen = np.clip(actual[1].astype(indices.dtype), 0, x.shape[axis] - 1)
+    picked = np.take_along_axis(x, chosen, axis)
+    ours, theirs = (np.sort(dtypes.widen(side), axis) for side in (values, picked))
+    same = ((ours == theirs) | (np.isnan(ours) & np.isnan(theirs))).all(axis, keepdims=True)
+    right = same & np.diff(np.sort(chosen, axis), axis=axis).all(axis, keepdims=True)
+    return [exactly(np.where(right, picked, values)), exactly(np.where(right, chosen, indices))]
 
 
 def _masked_alike(scores: Array, result: Tensor) -> Array:

@@ -1,6 +1,8 @@
 """The ONNX node that an operator stands for, from what its capture left in `context`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -18,6 +20,20 @@ class OnnxNode:
     domain: str
     inputs: tuple[Slot, ...]
     outputs: tuple[bool, ...]  # whether the node asks for each
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRequest:
+    """One node, and its inputs: arrays, lists of arrays or None."""
+
+    type: str
+    domain: str
+    opset: int
+    attributes: Mapping[str, Any]
+    inputs: Sequence[Any]
+    outputs: Sequence[bool]
+    elements: int  # in the operator's recorded tensors, which set the limits
+    wide: bool  # its floating inputs were widened, so all of it should run in float64
 
 
 def read(op: Operator) -> OnnxNode:

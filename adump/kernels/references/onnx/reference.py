@@ -1,7 +1,13 @@
-"""An ONNX node against onnx.reference, run in float64 on the node's recorded inputs."""
+"""An ONNX node against its reference, run in float64 on the node's recorded inputs."""
 
+import contextlib
 import importlib.util
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
 
 from adump.kernels.expected import Expected, Reference, Unchecked
 from adump.kernels.references.inputs import widened
@@ -9,12 +15,14 @@ from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.references.onnx.bounds import (
     cast_to_integers,
-    exactly,
+    exactly_one_of,
     quantized,
     top_k,
     with_rounding,
 )
-from adump.kernels.references.onnx.calls import element_count, native, run
+from adump.kernels.references.onnx.calls import element_count, native, outputs_of, run
+from adump.kernels.references.onnx.definitions.blocked import BLOCK_SIZES
+from adump.kernels.references.onnx.definitions.table import BLOCKED, DEFINITIONS
 from adump.model import dtypes
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
@@ -27,6 +35,7 @@ class OnnxReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         node = onnx_node.read(op)
         _refuse(op, node)
+        op = _with_block_size(op, node)
         floating = any(dtypes.is_floating(result.dtype_name) for result in op.results)
         if op.type in catalogue.QUANTIZERS or op.type == "DynamicQuantizeLinear":
             return quantized(op, node)
@@ -39,7 +48,9 @@ class OnnxReference(Reference):
         if op.type in ("Cast", "CastLike") and not floating:
             return [cast_to_integers(op, values) for values in run(op, node, native)]
         if op.type in catalogue.EXACT or scatters or not floating:
-            expected: list[Expected | None] = [*map(exactly, run(op, node, native))]
+            outputs = outputs_of(op, node, native)
+            pairs = zip_longest(outputs, op.results[: len(outputs)])
+            expected: list[Expected | None] = [exactly_one_of(*pair) for pair in pairs]
             if op.type == "Dropout" and node.opset < 12:  # its mask was undefined in inference
                 expected[1:] = [None] * (len(expected) - 1)
             return expected
@@ -47,17 +58,35 @@ class OnnxReference(Reference):
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
         _refuse(op, node := onnx_node.read(op))
-        return [
-            *map(Tensor.of, run(op, node, native if op.type in catalogue.KEEP_TYPES else widened))
-        ]
+        keeps_types = op.type in catalogue.KEEP_TYPES or op.type in catalogue.QUANTIZERS
+        convert = native if keeps_types else widened
+        return [*map(Tensor.of, run(_with_block_size(op, node), node, convert))]
 
 
 def reference_for(op: Operator) -> Reference | None:
-    if onnx_node.read(op).domain not in catalogue.DOMAINS:
+    domain = onnx_node.read(op).domain
+    if domain not in catalogue.DOMAINS and (domain, op.type) not in DEFINITIONS | catalogue.ADOPTED:
         return None
     if importlib.util.find_spec("onnx") is None:
         raise Unchecked("its reference needs onnx: pip install 'adump[onnx]'")
     return OnnxReference()
+
+
+def _with_block_size(op: Operator, node: onnx_node.OnnxNode) -> Operator:
+    """A blocked layout's block size follows the processor. Take the one that fits the result."""
+    if node.domain != BLOCKED:
+        return op
+    actual = widened(op.results[0])
+
+    def misfits(candidate: Operator) -> float:
+        with contextlib.suppress(Unchecked):
+            exact = run(candidate, node, widened)[0]
+            if exact.shape == actual.shape:
+                return int(np.count_nonzero(~np.isclose(actual, exact, 1e-2, 0, equal_nan=True)))
+        return math.inf
+
+    sized = [replace(op, arguments={**op.arguments, "block": size}) for size in BLOCK_SIZES]
+    return min(sized, key=misfits)
 
 
 def _refuse(op: Operator, node: onnx_node.OnnxNode) -> None:
