@@ -1,7 +1,6 @@
 """adump's own definitions, against onnxruntime's kernels."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +12,15 @@ from onnx.helper import make_node
 import adump
 from adump.kernels.references.onnx.definitions.table import BLOCKED, DEFINITIONS, MICROSOFT
 from adump.kernels.registry import References
-from tests.support.onnx_models import capture_model, capture_node, declared, normal, save_model
+from tests.support.onnx_models import (
+    capture_model,
+    capture_node,
+    declared,
+    judge,
+    normal,
+    save_model,
+    with_output,
+)
 
 
 def integers(*shape, dtype="u1", low=0, high=256, seed=0):
@@ -97,6 +104,12 @@ CASES = {
         "AveragePool", normal(1, 2, 8, 8), domain="", opset=18, ceil_mode=1, count_include_pad=1,
         **WINDOW),
     "lp pool": case("LpPool", IMAGE, domain="", p=3, kernel_shape=[2, 2], auto_pad="SAME_LOWER"),
+    "transposed conv": case(
+        "ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), domain="", group=2,
+        output_padding=[1, 0], **WINDOW),
+    "max pool with indices": case(
+        "MaxPool", IMAGE, domain="", kernel_shape=[3, 3], pads=[2, 1, 1, 0], storage_order=1,
+        outputs=2),
     "max pool": case("NhwcMaxPool", integers(2, 8, 8, 3), ceil_mode=1, **WINDOW),
     "attention": case("Attention", *PROJECTED, MASK, None, normal(1, 2, 6, 6), num_heads=2),
     "attention with a past": case(
@@ -182,16 +195,6 @@ CASES = {
 def captured(op_type, inputs, attributes):
     (op,) = adump.open(capture_node(op_type, *inputs, **attributes)).ops
     return op
-
-
-def judge(op):
-    return adump.diff(adump.Dump(Path("node"), "node", [replace(op, index=0)])).ops[0]
-
-
-def with_output(op, at, values):
-    outputs = list(op.outputs)
-    outputs[at] = adump.Tensor.of(values, name=outputs[at].name)
-    return replace(op, outputs=tuple(outputs))
 
 
 def spoiled(op, at=0, by=1e-4):

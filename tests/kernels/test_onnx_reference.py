@@ -12,10 +12,12 @@ from tests.support.onnx_models import (
     capture_model,
     capture_node,
     declared,
+    judge,
     normal,
     save_block,
     save_model,
     spoil,
+    with_output,
 )
 
 
@@ -127,6 +129,50 @@ def test_quantizing_may_differ_only_where_rounding_tips_a_tie(
     assert not np.array_equal(rounding(x, scale), np.rint(x / scale))
     spoil(monkeypatch, "QuantizeLinear", lambda _, inputs: rounding(*inputs))
     assert adump.diff(capture_node("QuantizeLinear", x, scale)).ops[0].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("is_sorted", "indices", "values", "verdict"),
+    [
+        (1, [4, 1, 2], [9, 7, 7], "match"),
+        (1, [4, 2, 1], [9, 7, 7], "fault"),  # ONNX puts the lower index first
+        (1, [1, 4, 2], [7, 9, 7], "fault"),
+        (0, [2, 4, 1], [7, 9, 7], "match"),
+        (0, [3, 1, 4], [7, 7, 9], "match"),
+        (0, [1, 1, 4], [7, 7, 9], "fault"),
+        (0, [1, 2, 3], [7, 7, 7], "fault"),
+        (0, [1, 2, 4], [9, 7, 7], "fault"),
+        (0, [0, 2, 4], [7, 7, 9], "fault"),
+        (0, [1, 2, 5], [7, 7, 9], "fault"),
+    ],
+)
+def test_top_k_with_ties(is_sorted, indices, values, verdict):
+    x = np.float32([1, 7, 7, 7, 9])
+    (op,) = adump.open(capture_node("TopK", x, np.int64([3]), outputs=2, sorted=is_sorted)).ops
+    op = with_output(with_output(op, 0, np.float32(values)), 1, np.int64(indices))
+    assert judge(op).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes"), [("GridSample", [(1, 2, 9, 9), (1, 4, 4, 2)]), ("Sigmoid", [(99,)])]
+)
+def test_float64_is_held_to_float64(op_type, shapes):
+    inputs = [normal(*shape).astype("f8") / np.pi for shape in shapes]
+    (op,) = adump.open(capture_node(op_type, *inputs)).ops
+    assert judge(op).verdict == "match"
+    narrowed = op.outputs[0].numpy().astype("f4").astype("f8")
+    assert judge(with_output(op, 0, narrowed)).verdict == "fault"
+
+
+@pytest.mark.parametrize("reduction", ["add", "mean"])
+def test_a_scatter_may_round_after_each_update(reduction):
+    places, updates = np.arange(900) % 9, (1 + normal(900) / 9).astype("f2")
+    total = np.ones(9, "f2")
+    np.add.at(total, places, updates)
+    total /= 101 if reduction == "mean" else 1
+    op = recorded("ScatterElements", np.ones(9, "f2"), places, updates, reduction=reduction)
+    assert judge(with_output(op, 0, total)).verdict == "match"
+    assert judge(with_output(op, 0, total * np.float16(1.05))).verdict == "fault"
 
 
 def test_another_domain_is_unchecked_until_it_has_a_reference():

@@ -1,6 +1,7 @@
 """Small ONNX models, and ways to capture them whole or with one kernel spoiled."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,16 @@ def capture_node(op_type, *arrays, opset=21, outputs=1, attributes=None, **more)
     # A .npz cannot hold types such as int4, so those are given as floats.
     plain = {name: x.astype("f4") if x.dtype.kind == "V" else x for name, x in feed.items()}
     return capture_model(model, plain)
+
+
+def judge(op):
+    return adump.diff(adump.Dump(Path("node"), "node", [replace(op, index=0)])).ops[0]
+
+
+def with_output(op, at, values):
+    outputs = list(op.outputs)
+    outputs[at] = adump.Tensor.of(values, name=outputs[at].name)
+    return replace(op, outputs=tuple(outputs))
 
 
 def spoil(monkeypatch, name, change):

@@ -107,8 +107,20 @@ def _arithmetic(op: Operator, node: onnx_node.OnnxNode, exact: Array, result: Te
         op.type in catalogue.FLOAT32_INSIDE or node.domain == "ai.onnx.ml"
     ):
         computed = SINGLE
+    if op.type in catalogue.SCATTERS:
+        additions = _updates_per_element(op, node)
+        return Arithmetic(kind, computed, stored, additions.max(initial=1), additions=additions)
     terms = 1 if kind in (Kind.ONE_STEP, Kind.POINTWISE) else max(longest_sum(op, result.size), 1)
     return Arithmetic(kind, computed, stored, terms, operand=_operand(op, node, exact))
+
+
+def _updates_per_element(op: Operator, node: onnx_node.OnnxNode) -> Array:
+    """A scatter's terms, the old value among them. A kernel may round after each."""
+
+    def ones(tensor: Tensor) -> Array:
+        return np.ones(tensor.shape) if dtypes.is_floating(tensor.dtype_name) else native(tensor)
+
+    return run(replace(op, arguments={**op.arguments, "reduction": "add"}), node, ones)[0]
 
 
 def _operand(op: Operator, node: onnx_node.OnnxNode, exact: Array) -> Array | None:

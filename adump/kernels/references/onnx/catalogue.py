@@ -66,10 +66,11 @@ THROUGH_ONE = _names(
 TIMES_INPUT = _names("BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Swish")
 TRANSFORMS = _names("DFT STFT")
 
-# Their definitions call for float32 inside, even between float64 tensors.
+# ONNX's definitions of them use float32 steps or constants, even between float64 tensors.
 FLOAT32_INSIDE = _names(
-    """BlackmanWindow GroupNormalization HammingWindow HannWindow LayerNormalization LinearAttention
-    MelWeightMatrix RMSNormalization SimplifiedLayerNormalization"""
+    """Attention BlackmanWindow FlexAttention GeGLU Gelu GroupNormalization HammingWindow HannWindow
+    HardSwish LayerNormalization LinearAttention MelWeightMatrix RMSNormalization
+    SimplifiedLayerNormalization"""
 )
 
 # They round a quotient to an integer. The input that holds the divisor:
@@ -88,6 +89,6 @@ def kind_of(op_type: str) -> Kind:
         (ONE_STEP, Kind.ONE_STEP),
         (POINTWISE, Kind.POINTWISE),
         (PRODUCTS, Kind.PRODUCT),
-        (SUMS | TWO_TERMS, Kind.SUM),
+        (SUMS | TWO_TERMS | SCATTERS, Kind.SUM),
     )
     return next((kind for names, kind in listed if op_type in names), Kind.GENERAL)

@@ -68,7 +68,7 @@ def conv(
 
 @defines("MaxPool", BLOCKED, storage_order=(0,))
 def max_pool(x: Array, *, block: int, **placement: Any) -> Array:
-    return _blocked(windows.max_pool(_plain(x, block), **placement), block)
+    return _blocked(windows.max_pool(_plain(x, block), **placement)[0], block)
 
 
 @defines("AveragePool", BLOCKED)

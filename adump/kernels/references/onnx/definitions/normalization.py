@@ -87,5 +87,5 @@ def embed_layer_norm(
         total = total + _rows(segments, segment_ids)
     # The schema gives both the place of the first 0 and the number of 1s, which a gap sets apart.
     kept = np.zeros(ids.shape, bool) if mask is None else mask == 1
-    count, leading = (np.sum(a, 1, np.int32) for a in (kept, np.cumprod(kept, 1)))
+    count, leading = (np.asarray(a.sum(1), np.int32) for a in (kept, np.cumprod(kept, 1)))
     return layer_norm(total, gamma, beta, epsilon=epsilon)[0], Loose(count, leading, count), total

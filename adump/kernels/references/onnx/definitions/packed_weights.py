@@ -23,7 +23,7 @@ def _unpacked(packed: Array, bits: int) -> Array:
     """The numbers in each byte along the last axis, the lowest bits first."""
     if bits not in (2, 4, 8) or packed.dtype != np.uint8:
         raise uncovered(f"{bits}-bit numbers in {packed.dtype}")
-    numbers = (packed[..., None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)
+    numbers = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return np.asarray(numbers.reshape(*packed.shape[:-1], -1))
 
 

@@ -56,7 +56,7 @@ def _requantized(y: Array, scale: Array, zero: Zero, like: Array, size: Any = 0.
     return Loose(values, low, high)
 
 
-def _binary(operation: Callable[[Array, Array], Array], *inputs: Array) -> Loose:
+def _binary(operation: Callable[[Array, Array], Array], *inputs: Any) -> Loose:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, *zero = inputs
     y = operation(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
     size = _largest(a_scale) + _largest(b_scale) if operation is np.add else 0.0

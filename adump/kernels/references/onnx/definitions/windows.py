@@ -1,6 +1,5 @@
 """Convolution and pooling: operators that slide a window over an image."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -55,7 +54,8 @@ class Window:
         x = np.pad(x, self._overhang, constant_values=beyond)
         for tap in np.ndindex(self.kernel):
             starts = tap * self._dilations
-            yield x[..., *map(slice, starts, starts + self.counts * self._strides, self._strides)]
+            stops = starts + self.counts * self._strides
+            yield x[:, :, *map(slice, starts, stops, self._strides)]
 
 
 @defines("FusedConv")
@@ -85,6 +85,44 @@ def conv(
     return activated(plus(y, bias, addend), activation, activation_params)
 
 
+@defines("ConvTranspose", ONNX)
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Array:
+    """Each input element adds a copy of the filter to the output, whose edges are then cut."""
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise uncovered("a kernel_shape that is not the weights'")
+    sizes, rank = np.array(x.shape[2:]), x.ndim - 2
+    steps, gaps = np.array(strides or [1] * rank), np.array(dilations or [1] * rank)
+    whole = (sizes - 1) * steps + (np.array(w.shape[2:]) - 1) * gaps + 1 + (output_padding or 0)
+    before, after = np.reshape(pads or [0] * 2 * rank, (2, rank))
+    if output_shape or auto_pad.startswith("SAME"):
+        cut = whole - (output_shape or sizes * steps)
+        if (cut < 0).any() and not output_shape:
+            raise uncovered(f"auto_pad={auto_pad!r} with strides longer than the filter")
+        before = np.maximum(cut + (auto_pad != "SAME_UPPER"), 0) // 2
+        after = cut - before
+    y = np.zeros((len(x), group * w.shape[1], *(whole - np.minimum(after, 0))), x.dtype)
+    by_group = x.reshape(len(x), group, len(w) // group, math.prod(sizes))
+    for tap in np.ndindex(w.shape[2:]):
+        weights = w[:, :, *tap].reshape(group, -1, w.shape[1]).swapaxes(1, 2)
+        reached = y[:, :, *map(slice, tap * gaps, tap * gaps + sizes * steps, steps)]
+        reached += (np.ascontiguousarray(weights) @ by_group).reshape(reached.shape)
+    y = y[:, :, *map(slice, before, whole - after)]
+    return plus(y, None if bias is None else bias.reshape(-1, *[1] * rank))
+
+
 @defines("AveragePool", ONNX)
 def average_pool(x: Array, *, count_include_pad: int = 0, **placement: Any) -> Array:
     window = Window(x.shape, **placement)
@@ -97,12 +135,26 @@ def lp_pool(x: Array, *, p: float = 2, **placement: Any) -> Array:
     return np.asarray(sum(Window(x.shape, **placement).taps(np.abs(x) ** p)) ** (1 / p))
 
 
+@defines("MaxPool", ONNX)
+def max_pool(x: Array, *, storage_order: int = 0, **placement: Any) -> tuple[Array, Array]:
+    """Each window's largest value, and its first place in the flattened input."""
+    window = Window(x.shape, **placement)
+    places = np.arange(x.size).reshape(x.shape)
+    if storage_order:  # each image is counted by columns
+        places = places.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(
+            0, 1, *range(x.ndim)[:1:-1]
+        )
+    taps = zip(window.taps(x), window.taps(places, -1, -1), strict=True)
+    largest, found = next(taps)
+    for seen, at in taps:
+        # A NaN counts as the largest, and padding never does.
+        better = (at >= 0) & ((found < 0) | ~(seen <= largest) & ~np.isnan(largest))
+        largest, found = np.where(better, seen, largest), np.where(better, at, found)
+    if (found < 0).any():
+        raise uncovered("a window that sees only padding")
+    return largest, found
+
+
 @defines("NhwcMaxPool")
 def max_pool_channels_last(x: Array, **placement: Any) -> Array:
-    return np.moveaxis(max_pool(np.moveaxis(x, -1, 1), **placement), 1, -1)
-
-
-def max_pool(x: Array, **placement: Any) -> Array:
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-    taps = Window(x.shape, **placement).taps(x, lowest, lowest)
-    return np.asarray(functools.reduce(np.maximum, taps))
+    return np.moveaxis(max_pool(np.moveaxis(x, -1, 1), **placement)[0], 1, -1)
