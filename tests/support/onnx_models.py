@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -64,7 +65,9 @@ def capture_node(op_type, *arrays, opset=21, outputs=1, attributes=None, **more)
 
 
 def judge(op):
-    return adump.diff(adump.Dump(Path("node"), "node", [replace(op, index=0)])).ops[0]
+    """One operator's result, without the search for a fault's cause, which takes far longer."""
+    with mock.patch("adump.analysis.diffing.MOST_DIAGNOSED", 0):
+        return adump.diff(adump.Dump(Path("node"), "node", [replace(op, index=0)])).ops[0]
 
 
 def with_output(op, at, values):
