@@ -20,10 +20,9 @@ EXACT = _names(
     """Abs BitCast Ceil CenterCropPad Clip Compress Concat ConcatFromSequence Constant
     ConstantOfShape DepthToSpace Dropout Expand EyeLike Flatten Floor Gather GatherElements GatherND
     GlobalMaxPool Hardmax Identity Max MaxPool MaxUnpool Min Neg OneHot Optional OptionalGetElement
-    Pad ReduceMax ReduceMin Relu ReorderInput ReorderOutput
-    Reshape ReverseSequence Round SequenceAt SequenceConstruct
-    SequenceErase SequenceInsert Sign Slice SpaceToDepth Split SplitToSequence Squeeze TensorScatter
-    Tile TopK Transpose Trilu Unique Unsqueeze Where"""
+    Pad ReduceMax ReduceMin Relu ReorderInput ReorderOutput Reshape ReverseSequence Round SequenceAt
+    SequenceConstruct SequenceErase SequenceInsert Sign Slice SpaceToDepth Split SplitToSequence
+    Squeeze TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Where"""
 )
 SCATTERS = _names("Scatter ScatterElements ScatterND")  # exact, but for these reductions:
 COMBINING = ("add", "mul", "mean")
@@ -31,7 +30,7 @@ COMBINING = ("add", "mul", "mean")
 # One rounding, perhaps by way of a reciprocal or of float32.
 ONE_STEP = _names(
     """Add Cast CastLike DequantizeLinear Div GatherBlockQuantized LeakyRelu Mul PRelu Reciprocal
-    Sqrt Sub"""
+    Shrink Sqrt Sub"""
 )
 # Their results depend on their inputs' types, which are therefore not widened.
 KEEP_TYPES = _names("Cast CastLike DequantizeLinear Range")
@@ -51,8 +50,8 @@ SUMS = _names(
 # No long sum, however large the tensor.
 POINTWISE = _names(
     """Acos Acosh Asin Asinh Atan Atanh BiasGelu Celu Cos Cosh Elu Erf Exp Expm1 FastGelu Gelu
-    HardSigmoid HardSwish Log Log1p Mish Mod Pow QuickGelu Selu Shrink Sigmoid Sin Sinh Softplus
-    Softsign Swish Tan Tanh"""
+    HardSigmoid HardSwish Log Log1p Mish Mod Pow QuickGelu Selu Sigmoid Sin Sinh Softplus Softsign
+    Swish Tan Tanh"""
 )
 
 OVER_IMAGES = _names("GroupNormalization InstanceNormalization MeanVarianceNormalization")
