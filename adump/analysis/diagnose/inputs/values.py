@@ -24,7 +24,7 @@ def _halved(values: Array) -> Array:
 
 
 def _half_late(values: Array) -> Array:
-    return values.imag + 1j * np.roll(values.real, -1)
+    return np.asarray(values.imag + 1j * np.roll(values.real, -1))
 
 
 _FLOATS: tuple[tuple[str, str, Change], ...] = (
