@@ -12,7 +12,7 @@ from adump.analysis.diagnose import budget as limits
 from adump.analysis.diagnose.budget import Budget, OutOfTime
 from adump.analysis.diagnose.call import Call
 from adump.analysis.diagnose.explainers import STAGES, Explainer
-from adump.analysis.diagnose.fit import NARROW_UNIT, Fit, is_promising, measure, prediction
+from adump.analysis.diagnose.fit import Fit, is_promising, measure, prediction
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.windows import Windows
@@ -21,6 +21,7 @@ from adump.analysis.diagnose.windows import Windows
 _LEAST_EVIDENCE_BITS = 16.0
 _FEWEST_LOCAL = 16  # wrong elements, for a change that is made in only a part of the output
 _LEAST_LOCAL_DENSITY = 0.6  # of that part; in 16 bits, many of its errors stay within the bound
+_SHARP_BITS = 10.0  # of evidence in each wrong element, beyond which no rival need be tested
 _MOST_TOLD = 3
 _SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end the search
 _BLANKING = ("overflow", "masked row", "wrong epsilon", "wrong start")
@@ -100,8 +101,9 @@ class Search:
         return covers and fit.is_close(self.mismatch.unit) and not finding.is_local
 
     def _is_final(self, finding: Finding) -> bool:
-        """In a narrow type, a near miss can look close, so its rivals are still tested."""
-        return self._settles(finding) and not finding.doubt and self.mismatch.unit < NARROW_UNIT
+        """Where the errors are only a few roundings, a near miss looks close too."""
+        sharp = finding.fit.evidence >= _SHARP_BITS * finding.fit.claimed
+        return sharp and self._settles(finding) and not finding.doubt
 
     @cached_property
     def _call(self) -> Call | None:

@@ -125,7 +125,7 @@ def _changes(weights: Array) -> Iterator[tuple[str, str, Change]]:
 
 
 def _full_tiles(size: int, turn: Array, count: Array) -> Array:
-    return turn < count // size * size
+    return np.asarray(turn < count // size * size)
 
 
 def _first(size: int, turn: Array, count: Array) -> Array:
