@@ -68,8 +68,12 @@ class Windows:
         length = self.shape[axis]
         if length <= _SHORTEST_SIDE:
             return
+        taken = {pair for link in self.links.values() for pair in link.items()}
         choices = [
-            [*((slot, at) for at, n in enumerate(memory.shape) if n == length), None]
+            [
+                *sorted({(slot, at) for at, n in enumerate(memory.shape) if n == length} - taken),
+                None,
+            ]
             for slot, memory in self.memories.items()
         ]
         sides = [
