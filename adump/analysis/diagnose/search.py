@@ -42,7 +42,7 @@ class Finding:
     @property
     def doubt(self) -> float:
         """A cause that predicts every element goes before one that leaves some out."""
-        return self.is_local + 1 - self.fit.claimed / self.fit.wrong
+        return self.fit.is_local(self.hypothesis.spare) + 1 - self.fit.claimed / self.fit.wrong
 
     def repeats(self, other: "Finding") -> bool:
         """Whether it would only say the same in other words."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from adump.analysis.diagnose.fit import NARROW_UNIT
 from adump.analysis.diagnose.hypothesis import NoPrediction, View
 from adump.model.dtypes import Array
 
@@ -43,7 +44,8 @@ def solve(view: View, predict: Callable[[float], Array], start: float) -> float 
         if not _squares(now) < _SOLVED * first:
             return None
         # Rounding the constant may cost a few elements' worth of the error that is left.
-        limit = _squares(now) * (1.02 + 8 / now.size) + now.size * (view.unit / 16) ** 2
+        unseen = view.unit / (4 if view.unit < NARROW_UNIT else 16)
+        limit = _squares(now) * (1.02 + 8 / now.size) + now.size * unseen**2
         for short in (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 8))):
             if short != start and _squares(gap(short)) <= limit:
                 return short

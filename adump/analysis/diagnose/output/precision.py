@@ -33,10 +33,15 @@ def _within(name: str, exactly: bool, view: View) -> Array:
     return np.where(near, view.actual, view.expected)
 
 
+def _has_digits(mismatch: Mismatch) -> bool:
+    """Whether enough wrong values show how they were rounded. Zero is in every type."""
+    return bool(np.count_nonzero(mismatch.wrong.actual) >= max(mismatch.wrong.actual.size / 2, 3))
+
+
 def rounded(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """The right values, rounded or cut to a type."""
     own = mismatch.check.actual.dtype_name
-    if mismatch.location.count < 3 or not dtypes.is_floating(own):
+    if not (_has_digits(mismatch) and dtypes.is_floating(own)):
         return
     for words, convert in rounding.conversions(mismatch.unit, outputs=True):
         text = f"{PREFIX}the values are {words}"
@@ -51,9 +56,9 @@ def noise(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Weaker evidence: values that a narrower type holds, or errors as large and as random as
     that type makes."""
     view, names = mismatch.view, rounding.narrower(mismatch.unit)
-    for name in names if mismatch.location.count >= 3 else ():
+    for name in names if _has_digits(mismatch) else ():
         due = mismatch.wrong.expected[:4096]
-        if (dtypes.round_to(due, name) != due).any() and view.actual[view.bad].any():
+        if (dtypes.round_to(due, name) != due).any():
             text = f"{PREFIX}the values are rounded to {name}"
             yield Hypothesis(KIND, text, partial(_within, name, True))
     if mismatch.location.count < _FEWEST_NOISY or not _is_noise(view):
