@@ -48,8 +48,9 @@ class Finding:
         """Whether it would only say the same in other words."""
         ours, theirs = self.hypothesis, other.hypothesis
         if self.explainer is other.explainer:
-            wider = theirs.subject and theirs.subject in ours.subject.split(" and ")
-            return ours.subject == theirs.subject or bool(wider)
+            return ours.subject in ("", theirs.subject) or theirs.subject in ours.subject.split(
+                " and "
+            )
         return ours.kind == theirs.kind
 
     @property

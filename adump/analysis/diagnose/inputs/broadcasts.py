@@ -59,6 +59,8 @@ def _broadcast(slots: list[int], axis: int | None, call: Call) -> Array:
 def too_late(call: Call) -> Iterator[Hypothesis[Call]]:
     """An input that is applied to the finished result, and not inside."""
     for operand in call.floats if len(call.floats) > 1 else ():
+        if call.without(operand) is not None:
+            continue  # nothing comes after it
         vector = operand.values.ndim == 1
         ranks = range(len(call.shape)) if vector else [0]
         for trailing in ranks:

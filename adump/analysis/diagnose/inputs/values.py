@@ -156,7 +156,7 @@ def fitted(call: Call) -> Iterator[Hypothesis[Call]]:
                     "input changed",
                     f"offset by {value:g}: taken as {value:g} + {operand.name}",
                 )
-            elif value > 1 and value == round(value):
+            elif base is not None and value > 1 and value == round(value):
                 kind, text = "input scaled", f"counted {words.times(value)}"
             else:
                 kind, text = "input scaled", f"scaled by {value:g}{_meaning(call, value, sizes)}"
