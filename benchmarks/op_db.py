@@ -20,6 +20,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adump
+from adump.analysis.pair.operators import Pair
+from adump.analysis.rules_file import RulesFile
+from adump.analysis.schedule.parts import rank_parts
+from adump.analysis.schedule.tasks import BY_REFERENCE, gather_task
+from adump.analysis.verdict.deciding import decide
+from adump.analysis.verdict.gather import FactFinder
 from adump.kernels.registry import References
 from adump.model import dtypes, torch_adapter
 from benchmarks.harness import figure, scratch
@@ -59,9 +65,13 @@ def record(info, dtype, backend, most, path):
 
 
 def judge(op):
-    return adump.diff(
-        adump.Dump(Path("sample"), "sample", [replace(op, index=0, parent=None)])
-    ).ops[0]
+    """The verdict alone. A whole diff would spend most of its time on explaining planted faults."""
+    (part,) = rank_parts(adump.Dump("sample", "sample", [op]))
+    return decide(
+        *gather_task(
+            FactFinder(References(), RulesFile()), part, None, [Pair(0, None, BY_REFERENCE)]
+        )
+    )
 
 
 def with_first_output(op, values):
