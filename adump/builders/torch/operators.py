@@ -18,6 +18,7 @@ from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
 from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
+from adump.builders.torch.precision import lowered_precision
 from adump.builders.torch.schema import Schema, named_leaves, schema_of
 from adump.model import torch_adapter
 from adump.model.info import (
@@ -41,7 +42,6 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Hashing a large tensor for each small slice that a loop takes of it would take quadratic time.
 _LARGE_BASE, _SMALL_SHARE = 1 << 18, 16
 _REMEMBERED_NODES = 1 << 18
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation"}
 
 
 @contextmanager
@@ -107,7 +107,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         traits = Traits(schema.computes, random=schema.is_random(given), collective=collective)
         context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
         context |= traits.stored() | ({"backward": True} if backward else {})
-        details = OperatorDetails(_precision(schema, tensors), module, site, context=context)
+        details = OperatorDetails(lowered_precision(schema, tensors), module, site, context=context)
         with self._recorder.op(call_info(schema.type, name, tensors, arguments, details)) as launch:
             if returned is None:
                 returned = func(*args, **kwargs)
@@ -198,24 +198,6 @@ def _portable(value: Any) -> Any:
     ):
         return type(value).__name__
     return value
-
-
-def _precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
-    """The lower precision that the program lets a float32 product use, such as cuDNN's TF32."""
-    kind = "conv" if "convolution" in schema.base else "matmul"
-    is_product = kind == "conv" or schema.base in _PRODUCTS
-    if not (is_product and tensors and tensors[0].tensor.dtype is torch.float32):
-        return ""
-    device, backends = tensors[0].tensor.device.type, torch.backends
-    owner: Any = getattr(torch, device, None)
-    if device in ("cpu", "cuda"):
-        on_cuda = backends.cudnn if kind == "conv" else backends.cuda
-        owner = backends.mkldnn if device == "cpu" else on_cuda
-    switches = getattr(owner, kind, owner)
-    if (chosen := getattr(switches, "fp32_precision", None)) is not None:
-        return {"tf32": "tf32", "bf16": "bfloat16"}.get(chosen, "")
-    allowed = any(getattr(switches, name, False) for name in ("allow_tf32", "allow_hf32"))
-    return "tf32" if allowed else ""
 
 
 class _CallSites:
