@@ -24,7 +24,7 @@ BUILT_IN = {
         "adump.model.torch_adapter",
         "adump.builders.torch.operators:recording",
         "adump.kernels.references.aten.reference:reference_for",
-        prefixes=("aten.",),
+        prefixes=("aten.", "npu."),
         companions=("torch_npu",),
     ),
     "torch-modules": Framework("torch", hooks="adump.builders.torch.modules:recording"),

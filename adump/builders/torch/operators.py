@@ -18,7 +18,7 @@ from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
 from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
-from adump.builders.torch.precision import lowered_precision
+from adump.builders.torch.precision import accumulation, lowered_precision
 from adump.builders.torch.schema import Schema, named_leaves, schema_of
 from adump.model import torch_adapter
 from adump.model.info import (
@@ -107,6 +107,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         traits = Traits(schema.computes, random=schema.is_random(given), collective=collective)
         context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
         context |= traits.stored() | ({"backward": True} if backward else {})
+        context |= accumulation(schema, tensors)
         details = OperatorDetails(lowered_precision(schema, tensors), module, site, context=context)
         with self._recorder.op(call_info(schema.type, name, tensors, arguments, details)) as launch:
             if returned is None:

@@ -12,7 +12,10 @@ _UNINITIALISED = {
     *("resize", "resize_as", "_resize_output", "empty_with_format"),
 }
 _OTHER_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set", "lift"}
-_QUERIES = ("sym_", "is_", "_assert", "_has_", "_use_", "record_stream", "_fused_sdp_choice")
+_QUERIES = (
+    *("sym_", "is_", "_assert", "_has_", "_use_", "record_stream", "_fused_sdp_choice"),
+    "_linalg_check_errors",
+)
 # These replace every element of `self`, or take only its shape and type.
 _OVERWRITING = {
     *("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", "bernoulli", "normal", "uniform"),
@@ -29,6 +32,7 @@ _SCRATCH = {
     "_scaled_dot_product_flash_attention": (6, 7, 8),
     "_scaled_dot_product_cudnn_attention": (6, 7, 8),
     "_scaled_dot_product_efficient_attention": (2, 3),
+    "npu_fusion_attention": (1, 2, 3, 4, 5, 6),
 }
 
 
@@ -48,19 +52,41 @@ class Schema:
     computes: bool
     seeded: bool
 
+    @classmethod
+    def plain(cls, op_type: str, returns: tuple[str, ...]) -> "Schema":
+        """For an operator that only computes new tensors, and that need not be installed."""
+        name = op_type.split(".")[1]
+        return cls(
+            type=op_type,
+            name=name,
+            base=name,
+            defaults={},
+            returns=returns,
+            outs=(),
+            written=(),
+            mutated=(),
+            unread=(),
+            view=False,
+            uninitialised=False,
+            computes=True,
+            seeded=False,
+        )
+
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
     def is_random(self, arguments: Mapping[str, Any]) -> bool:
         """Whether this call is random. Attention and dropout are only if they drop something."""
         dropped = arguments.get("dropout_p", arguments.get("dropout"))
+        if arguments.get("keep_prob", 1) != 1 and self.type.startswith("npu."):
+            return True
         return self.seeded and dropped != 0 and arguments.get("train") is not False
 
     def results(self, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[str, Any]]:
         """Each tensor or number that a call returned or wrote, under a name of its own."""
         values = returned if len(self.returns) > 1 else [returned] * len(self.returns)
         # Backends differ in what they leave in a gradient that nobody asked for.
-        wanted = arguments.get("output_mask")
+        wanted = arguments.get("output_mask", arguments.get("grad_input_mask"))
         for position, (name, value) in enumerate(zip(self.returns, values, strict=False)):
             unwanted = isinstance(wanted, list) and position < len(wanted) and not wanted[position]
             if not unwanted and position not in _SCRATCH.get(self.base, ()):

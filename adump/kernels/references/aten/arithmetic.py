@@ -12,10 +12,12 @@ from adump.kernels.bounds.kinds import Kind
 from adump.kernels.expected import operator_precision, working_precision
 from adump.kernels.references.aten import catalogue
 from adump.kernels.references.aten.calls import AtenCall
+from adump.kernels.references.aten.steps import Step
 from adump.model import dtypes, torch_adapter
 from adump.model.dtypes import Array, Precision
 from adump.model.tensor import Tensor
 
+_TERMS_PER_MMA = 8  # a tensor core adds at least so many products before it rounds
 _SOURCES = ("grad_output", "source", "values", "src")
 
 
@@ -25,12 +27,48 @@ def arithmetic(call: AtenCall, position: int, exact: Array) -> Arithmetic:
     how = Arithmetic(kind, _precision(call, actual, exact), dtypes.precision(actual.dtype_name))
     if kind in (Kind.ONE_STEP, Kind.POINTWISE):
         return replace(how, operand=_operand(call, position, exact))
+    if call.definition or call.is_composite:
+        return _with_accumulation(call, _with_inner_sums(call, how, actual), exact)
     if call.base in catalogue.SCATTERS:
         additions = _additions(call, actual.name)
         return replace(how, terms=max(float(additions.max()), 1), additions=additions)
     if call.op.precision and kind is Kind.GENERAL:  # it has products inside, in that precision
         how = replace(how, kind=Kind.PRODUCT)
-    return replace(how, terms=max(_terms(call, actual), 1))
+    return _with_accumulation(call, replace(how, terms=max(_terms(call, actual), 1)), exact)
+
+
+def _with_inner_sums(call: AtenCall, how: Arithmetic, actual: Tensor) -> Arithmetic:
+    """A definition states its longest sum. A composite operator has the longest of its steps."""
+    if definition := call.definition:
+        returns = call.schema.returns
+        position = returns.index(actual.name) if actual.name in returns else 0
+        terms = definition.terms(call.arguments, position) if definition.terms else 1
+        scatters = definition.scatters
+    else:
+        terms = max(_step_terms(step, shapes) for step, shapes in call.steps)
+        scatters = any(step.base in catalogue.SCATTERS for step, _ in call.steps)
+    additions = np.broadcast_to(terms, actual.shape) if scatters else None
+    return replace(how, terms=max(terms, 1), additions=additions)
+
+
+def _step_terms(step: Step, shapes: dict[str, torch.Size]) -> int:
+    results = tuple(
+        Tensor.of(np.broadcast_to(0.0, shape), name=name) for name, shape in shapes.items()
+    )
+    if step.kind in (Kind.ONE_STEP, Kind.POINTWISE) or not results[0].size:
+        return 1
+    step.op = replace(step.op, outputs=results)
+    return _terms(step, results[0])
+
+
+def _with_accumulation(call: AtenCall, how: Arithmetic, exact: Array) -> Arithmetic:
+    """How often a 16-bit product rounds its partial sums, if the capture recorded the switches."""
+    switches = call.op.context
+    if switches.get("allow_fp16_accumulation") is True:
+        return replace(how, additions=np.broadcast_to(how.terms / _TERMS_PER_MMA, exact.shape))
+    if switches.get("allow_reduced_precision_reduction") is False:
+        return replace(how, additions=np.ones(exact.shape, np.int8))
+    return how
 
 
 def _precision(call: AtenCall, actual: Tensor, exact: Array) -> Precision:
@@ -56,7 +94,10 @@ def _is_plain_arithmetic(call: AtenCall) -> bool:
 
 
 def _operand(call: AtenCall, position: int, exact: Array) -> Array | None:
-    if call.base not in catalogue.CANCELLING and not call.base.endswith("_backward"):
+    cancels = call.base in catalogue.CANCELLING or call.base.endswith("_backward")
+    if call.definition:
+        cancels = call.definition.cancels
+    if not (cancels or any(step.base in catalogue.CANCELLING for step, _ in call.steps)):
         return None
     if not (first := call.tensors(next(iter(call.arguments)))):
         return None
@@ -65,7 +106,7 @@ def _operand(call: AtenCall, position: int, exact: Array) -> Array | None:
     )
 
 
-def _terms(call: AtenCall, actual: Tensor) -> int:
+def _terms(call: Step, actual: Tensor) -> int:
     """How many terms the longest sum behind an element has."""
     base, given = call.base, call.arguments
     reduced = math.ceil(max((t.numel() for t in call.tensors()), default=1) / actual.size)
@@ -80,8 +121,8 @@ def _terms(call: AtenCall, actual: Tensor) -> int:
         return reduced
     if base.startswith("nll_loss"):
         return int(given["target"].numel())
-    if base.startswith("_scaled_dot"):
-        return int(max(*given["query"].shape[-2:], *given["key"].shape[-2:]))
+    if base.startswith("_ctc_loss"):
+        return len(given["log_probs"])
     first = next(iter(call.tensors()), torch.zeros(1))
     if isinstance(axis := given.get("dim"), int) and -first.dim() <= axis < first.dim():
         return max(reduced, first.shape[axis])

@@ -3,28 +3,27 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from adump.builders.torch.schema import schema_of
+from adump.builders.torch.schema import Schema, schema_of
+from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.sensitivity import Nudge
 from adump.kernels.expected import Unchecked
-from adump.kernels.references.aten import catalogue
+from adump.kernels.references.aten import catalogue, devices, guards, loading
+from adump.kernels.references.aten.definitions import DEFINITIONS
+from adump.kernels.references.aten.sandbox import Kernels, Sandbox
+from adump.kernels.references.aten.steps import COMPOSITE, NOT_LISTED, Step, packet_of
 from adump.model import dtypes, torch_adapter
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
-from adump.model.records import TensorType
-from adump.model.tensor import Tensor
-from adump.model.values import Opaque, TensorRef, leaves, map_leaves
+from adump.model.values import map_leaves
 
 _TYPE = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
-_CONSTANTS = {
-    str(value): value
-    for value in vars(torch).values()
-    if issubclass(type(value), torch.dtype | torch.layout | torch.memory_format)
-}
+_UNNAMED_RESULTS = tuple(f"result{position}" for position in range(10))
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 _SLAB_ELEMENTS = 1 << 21
 
@@ -35,103 +34,118 @@ REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, OverflowError, Asse
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    with torch_adapter.unobserved(), torch.no_grad(), np.errstate(all="ignore"):
+    with (
+        torch.inference_mode(False),  # some definitions take gradients
+        torch_adapter.unobserved(),
+        torch.no_grad(),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 
-def _packet(name: str) -> Any:
-    found = getattr(torch.ops.aten, name, None)
-    return found if isinstance(found, torch._ops.OpOverloadPacket) else None
+class AtenCall(Step):
+    """A recorded call that is safe to make again. Any other raises `Unchecked` or `Violation`.
 
-
-def _is_pointwise(base: str) -> bool:
-    packet = _packet(base)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
-
-
-class AtenCall:
-    """A recorded call of an allowed operator. Anything else raises `Unchecked`."""
+    It is evaluated by adump's definition if there is one, by its decomposition if it is a composite
+    operator, and otherwise by its CPU kernel, if that is listed.
+    """
 
     def __init__(self, op: Operator) -> None:
+        self.definition = DEFINITIONS.get(op.type)
+        if op.type.startswith("aten."):
+            self._load_aten(op)
+        else:
+            self._load_foreign(op)
+        guards.check_results(op)
+        self.arguments |= loading.defaults_by_type(self.base, self.arguments)
+        self.arguments |= devices.cpu_arguments(self)
+        if self.listed and not self.is_composite:
+            guards.check(self)
+        # The steps in which a composite operator rounds; see `Sandbox`.
+        self.steps: list[tuple[Step, dict[str, torch.Size]]] = []
+
+    def _load_aten(self, op: Operator) -> None:
         parts = _TYPE.fullmatch(op.type)
-        packet = parts and _packet(parts[1])
+        packet = parts and packet_of(parts[1])
         if not (parts and packet and parts[2] in packet.overloads()):
             raise Unchecked(f"PyTorch {torch.__version__} has no such operator")
-        self.op, self.function = op, getattr(packet, parts[2])
-        self.schema = schema = schema_of(self.function)
-        self.base = schema.base.removeprefix("_foreach_")
+        function = getattr(packet, parts[2])
+        schema = schema_of(function)
+        super().__init__(op, function, schema, {})
         if not schema.computes:
             raise Unchecked("it computes nothing")
-        if schema.is_random(op.arguments):
+        if schema.is_random(op.arguments) and op.type not in catalogue.RETURN_THEIR_DRAW:
             raise Unchecked("it is random")
-        kind = catalogue.kind_of(self.base, _is_pointwise(self.base))
-        # The dispatcher does not know TorchScript's overloads for lists and strings.
-        if kind is None or not torch._C._dispatch_has_kernel(self.function.name()):
-            raise Unchecked("it is not among the ATen operators that adump runs again")
-        self.kind = kind
+        if not (self.definition or self.is_composite or self.listed):
+            raise Unchecked(NOT_LISTED)
         if unknown := op.arguments.keys() - schema.defaults.keys():
             raise Unchecked(f"in PyTorch {torch.__version__} it has no argument {min(unknown)!r}")
-        self.arguments = {
-            argument.name: self._load(
-                argument, op.arguments.get(argument.name, argument.default_value)
-            )
-            for argument in self.function._schema.arguments
+        for argument in function._schema.arguments:
+            unused = self.definition and argument.name not in self.definition.parameters
+            if not (unused and "Tensor" in str(argument.real_type)):  # such as a workspace
+                self.arguments[argument.name] = loading.load_argument(op, schema, argument)
+
+    def _load_foreign(self, op: Operator) -> None:
+        """An operator of a package that need not be installed, so only the dump describes it."""
+        if self.definition is None:
+            raise Unchecked("adump has no definition of it")
+        names = tuple(tensor.name for tensor in op.results)
+        if len(set(names)) < len(names):
+            raise Unchecked("its results have no names")
+        schema = Schema.plain(
+            op.type, _UNNAMED_RESULTS if {*names} <= {*_UNNAMED_RESULTS} else names
+        )
+        arguments = {
+            name: loading.load_value(op, schema, name, value)
+            for name, value in self.definition.by_own_names(op.arguments).items()
+        }
+        super().__init__(op, None, schema, arguments)
+
+    @cached_property
+    def exact(self) -> NamedArrays:
+        return self.run(torch.float64)
+
+    @cached_property
+    def kind(self) -> Kind:
+        """A composite operator has the kind of the steps in which it rounds."""
+        if self.definition:
+            return self.definition.kind
+        if not self.is_composite:
+            return super().kind
+        _ = self.exact  # which finds the steps
+        kinds = [step.kind for step, _ in self.steps]
+        if len(kinds) < 2:
+            return kinds[0] if kinds else Kind.EXACT
+        return Kind.PRODUCT if Kind.PRODUCT in kinds else Kind.GENERAL
+
+    @cached_property
+    def recorded(self) -> dict[int, torch.Tensor]:
+        """The kernel's results by their position in the schema."""
+        return {
+            self.schema.returns.index(tensor.name): torch_adapter.from_numpy(tensor.numpy())
+            for tensor in self.op.results
+            if tensor.name in self.schema.returns
         }
 
-    def _load(self, argument: Any, value: Any) -> Any:
-        kind = str(argument.real_type)
-        if "Device" in kind or argument.name == "pin_memory":
-            return torch.device("cpu") if "Device" in kind else None
-        if any(word in kind for word in ("ScalarType", "Layout", "MemoryFormat")):
-            constant = _CONSTANTS.get(value) if isinstance(value, str) else None
-            if "Layout" in kind and value is not None and constant is not torch.strided:
-                raise Unchecked("its result is not dense")
-            if constant is None and value not in (None, argument.default_value):
-                raise Unchecked(f"its {argument.name} is unknown to PyTorch")
-            return value if constant is None else constant
-
-        def load(leaf: Any) -> Any:
-            if isinstance(leaf, Opaque):
-                raise Unchecked(f"its argument {argument.name} was not stored")
-            if not isinstance(leaf, TensorRef):
-                return leaf
-            tensors = self.op.inputs if leaf.type is TensorType.INPUT else self.op.outputs
-            if not 0 <= leaf.index < len(tensors):
-                raise Unchecked(f"its argument {argument.name} names a tensor that it lacks")
-            return self._tensor(argument.name, tensors[leaf.index])
-
-        return map_leaves(load, value)
-
-    def _tensor(self, name: str, tensor: Tensor) -> torch.Tensor:
-        dtype = _CONSTANTS.get(f"torch.{tensor.dtype_name}")
-        if not isinstance(dtype, torch.dtype):
-            raise Unchecked(f"its {tensor.label} has a type that PyTorch lacks")
-        if name in self.schema.outs:
-            return torch.empty(0, dtype=dtype)
-        if name in self.schema.unread:  # broadcast, since nothing bounds a shape without data
-            return torch.zeros((), dtype=dtype).expand(tensor.shape)
-        if not tensor.has_data:
-            raise Unchecked(f"its {tensor.label} has no data")
-        return torch_adapter.from_numpy(tensor.numpy())
-
-    def tensors(self, name: str | None = None) -> list[torch.Tensor]:
-        """The tensors of one argument, or of all."""
-        value = self.arguments if name is None else self.arguments.get(name)
-        return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-
     def run(
-        self, real: torch.dtype | None, /, nudge: Nudge | None = None, **changes: Any
+        self,
+        real: torch.dtype | None,
+        /,
+        nudge: Nudge | None = None,
+        kernels: Kernels | None = None,
+        keep_layout: bool = False,
+        **changes: Any,
     ) -> NamedArrays:
         """The results with floating types replaced by `real`, or as recorded if it is None.
 
-        With a `real`, inputs are made contiguous, so that a fault of one layout is not shared.
+        Inputs are made contiguous, so that a fault of one layout is not shared. With `keep_layout`
+        the call is as near to the recorded one as the CPU allows. `kernels` replaces PyTorch's.
         """
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, torch.dtype):
                 return _retyped(leaf, real)
-            if not isinstance(leaf, torch.Tensor) or real is None:
+            if not isinstance(leaf, torch.Tensor) or keep_layout:
                 return leaf
             converted = leaf.to(_retyped(leaf.dtype, real))
             if nudge and _rounds(leaf.dtype):
@@ -144,16 +158,53 @@ class AtenCall:
             arguments["half_to_float"] = False
         if arguments.get("dtype", 0) is None and not self.tensors() and self.op.results:
             # The program's default dtype may not be this process's.
-            arguments["dtype"] = _CONSTANTS.get(f"torch.{self.op.results[0].dtype_name}")
+            arguments["dtype"] = loading.CONSTANTS.get(f"torch.{self.op.results[0].dtype_name}")
+        evaluate: Callable[[dict[str, Any]], Any]
+        if self.definition and not (keep_layout and self.listed):
+            evaluate = self._by_definition
+        elif self.is_composite:
+            evaluate = partial(self._by_decomposition, kernels)
+        else:
+            evaluate = partial(self._by_kernel, kernels)
+        call = partial(self._call, evaluate, convert)
         if self.base in ("mm", "addmm") and arguments["mat2"].numel() > 2 * _SLAB_ELEMENTS:
-            return self._by_slabs(arguments, convert)
-        return self._call(arguments, convert)
+            return self._by_slabs(arguments, call)
+        return call(arguments)
 
-    def _call(self, arguments: Mapping[str, Any], convert: Callable[[Any], Any]) -> NamedArrays:
+    def _by_definition(self, given: dict[str, Any]) -> Any:
+        assert self.definition is not None
+        recorded = self.recorded if "recorded" in self.definition.parameters else {}
+        with Sandbox(self.op).alone():
+            results = self.definition(given, recorded)
+        return results if len(self.schema.returns) > 1 else results[0]
+
+    def _by_decomposition(self, kernels: Kernels | None, given: dict[str, Any]) -> Any:
+        sandbox = Sandbox(self.op, kernels)
+        with sandbox.alone():
+            returned = self.function._op_dk(COMPOSITE, **given)
+        self.steps = self.steps or sandbox.rounding
+        return returned
+
+    def _by_kernel(self, kernels: Kernels | None, given: dict[str, Any]) -> Any:
+        by_keyword = {a.name for a in self.function._schema.arguments if a.kwarg_only}
+        returned = (kernels(self) if kernels else self.function)(
+            *(value for name, value in given.items() if name not in by_keyword),
+            **{name: given[name] for name in by_keyword},
+        )
+        if devices.saves_variance(self) and not self.base.endswith("backward"):
+            return devices.device_results(self, given, returned, self.recorded.get(2))
+        return returned
+
+    def _call(
+        self,
+        evaluate: Callable[[dict[str, Any]], Any],
+        convert: Callable[[Any], Any],
+        arguments: Mapping[str, Any],
+    ) -> NamedArrays:
         given = {name: map_leaves(convert, value) for name, value in arguments.items()}
         for name in {*self.schema.mutated, "running_mean", "running_var"} & given.keys():
             given[name] = map_leaves(_own_copy, given[name])
-        returned = self.function(**given)
+        returned = evaluate(given)
         return {
             name: torch_adapter.to_numpy(value)
             if isinstance(value, torch.Tensor)
@@ -161,7 +212,9 @@ class AtenCall:
             for name, value in self.schema.results(given, returned)
         }
 
-    def _by_slabs(self, arguments: dict[str, Any], convert: Callable[[Any], Any]) -> NamedArrays:
+    def _by_slabs(
+        self, arguments: dict[str, Any], call: Callable[[dict[str, Any]], NamedArrays]
+    ) -> NamedArrays:
         """A product with a large matrix, such as a vocabulary's, without widening all of it."""
         rows, columns = arguments["mat2"].shape
         step, whole = max(_SLAB_ELEMENTS // rows, 64), NamedArrays()
@@ -170,22 +223,11 @@ class AtenCall:
             slab = {"mat2": arguments["mat2"][:, part]}
             if self.base == "addmm":
                 slab["self"] = arguments["self"].expand(len(arguments["mat1"]), columns)[:, part]
-            for name, values in self._call(arguments | slab, convert).items():
+            for name, values in call(arguments | slab).items():
                 if not start:
                     whole[name] = np.empty((len(values), columns), values.dtype)
                 whole[name][:, part] = values
         return whole
-
-    def result_sizes(self) -> int:
-        """How many elements the call would return, found without computing any."""
-
-        def described(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
-            return torch.device("meta") if isinstance(leaf, torch.device) else leaf
-
-        returned = self.function(**map_leaves(described, self.arguments))
-        return sum(leaf.numel() for leaf in leaves(returned) if isinstance(leaf, torch.Tensor))
 
 
 def _own_copy(leaf: Any) -> Any:

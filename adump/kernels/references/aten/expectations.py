@@ -1,60 +1,85 @@
 """What each result of an ATen operator should be."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from adump.kernels.bounds.kinds import Kind
-from adump.kernels.bounds.orders import kernel_order
 from adump.kernels.bounds.rounded import Runs, rounded
 from adump.kernels.bounds.sensitivity import Arrays, Nudge
 from adump.kernels.expected import Expected, Unchecked, Violation, operator_precision
-from adump.kernels.references.aten import guards as aten_guards
+from adump.kernels.references.aten import devices, linalg, second_opinion, ties, unspecified
+from adump.kernels.references.aten.agreement import agree
 from adump.kernels.references.aten.arithmetic import arithmetic
 from adump.kernels.references.aten.calls import REFUSALS, AtenCall, NamedArrays, quietly
-from adump.kernels.references.aten.ties import with_ties
 from adump.model import dtypes
 from adump.model.dtypes import Array
+from adump.model.errors import Caveat
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
 _SHARED_FAULT = "PyTorch's own CPU kernel has this fault too, so it is not the port's"
 
 
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    # A stranger's arguments may be of any kind, and not only of a kind that PyTorch refuses.
+    except (*REFUSALS, AttributeError, KeyError, ArithmeticError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise Unchecked(f"it cannot be run again on the CPU: {cause}") from error
+
+
 def expectations(op: Operator) -> list[Expected | None]:
     """One entry for each of the operator's results."""
-    with quietly():
-        try:
-            call = AtenCall(op)
-            aten_guards.check(call)
-            runs = _Evaluation(call)
-            made = runs.native if call.kind is Kind.EXACT else runs.exact
-            if missing := made.keys() - {tensor.name for tensor in op.results}:
-                raise Violation(f"it did not return its {min(missing)}")
+    with _running():
+        call = AtenCall(op)
+        if linalg.judges(call):
             _check_width(call)
-            return [runs.expected(position, tensor) for position, tensor in enumerate(op.results)]
-        # A stranger's arguments may be of any kind, and not only of a kind that PyTorch refuses.
-        except (*REFUSALS, AttributeError, KeyError) as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise Unchecked(f"it cannot be run again on the CPU: {cause}") from error
+            return linalg.expectations(call)
+        runs = _Evaluation(call)
+        made = runs.native if call.kind is Kind.EXACT else runs.exact
+        if missing := made.keys() - {tensor.name for tensor in op.results}:
+            raise Violation(f"it did not return its {min(missing)}")
+        _check_width(call)
+        found = [runs.expected(position, tensor) for position, tensor in enumerate(op.results)]
+        if not any(found) and any(tensor.size for tensor in op.results):
+            raise Unchecked("none of its results can be judged")
+        unspecified.check_decided(call, found)
+        return _noting_unjudged(call, found)
 
 
 def exact_results(op: Operator) -> list[Tensor | None]:
-    with quietly():
-        try:
-            aten_guards.check(call := AtenCall(op))
-            made = call.run(torch.float64)
-        except (*REFUSALS, AttributeError, KeyError) as error:
-            raise Unchecked(f"it cannot be run again on the CPU: {error}") from error
+    with _running():
+        made = AtenCall(op).exact
     return [Tensor.of(made[t.name]) if t.name in made else None for t in op.results]
+
+
+def _noting_unjudged(call: AtenCall, found: list[Expected | None]) -> list[Expected | None]:
+    """A pass says which results it does not cover, apart from sizes and seeds."""
+    left = [
+        tensor.name
+        for tensor, entry in zip(call.op.results, found, strict=True)
+        if entry is None and tensor.size
+        if (call.definition and dtypes.is_floating(tensor.dtype_name))
+        or devices.is_pool_mask(call, tensor.dtype_name)
+    ]
+    if not (left and found[0]):
+        return found
+    note = Caveat(f"its {' and '.join(left)} cannot be judged")
+    return [replace(found[0], notes=(*found[0].notes, note)), *found[1:]]
 
 
 def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
-    op, chosen = call.op, call.arguments.get("dtype") or call.arguments.get("input_dtype")
+    op, chosen = call.op, any(map(call.arguments.get, ("dtype", "input_dtype", "out_dtype")))
     given = operator_precision(replace(op, outputs=(), precision=""))
     if given is None or chosen or call.schema.mutated or call.kind is Kind.EXACT:
         return
@@ -72,17 +97,29 @@ class _Evaluation:
         self.call, self.op = call, call.op
         self.precision = operator_precision(call.op)
 
+    def _in_recorded_types(self, **how: Any) -> NamedArrays:
+        try:
+            results = self.call.run(None, **how)
+        except REFUSALS:  # the CPU lacks many kernels for the narrowest types
+            results = self.call.run(torch.float32, kernels=how.get("kernels"))
+        return ties.in_recorded_order(self.call, results)
+
     @cached_property
     def native(self) -> NamedArrays:
-        try:
-            results = self.call.run(None)
-        except REFUSALS:  # the CPU lacks many kernels for the narrowest types
-            results = self.call.run(torch.float32)
-        return self._in_recorded_order(results)
+        return self._in_recorded_types()
+
+    @cached_property
+    def as_recorded(self) -> NamedArrays:
+        """What the CPU gives for the recorded types and layouts; nothing if it refuses them."""
+        with contextlib.suppress(*REFUSALS, Unchecked):
+            return self._in_recorded_types(keep_layout=True)
+        return {}
 
     @cached_property
     def exact(self) -> NamedArrays:
-        return self.native if self.precision is None else self.call.run(torch.float64)
+        if self.precision is None:
+            return self.native
+        return ties.in_recorded_order(self.call, self.call.exact)
 
     @cached_property
     def runs(self) -> Runs:
@@ -92,22 +129,22 @@ class _Evaluation:
             return {}
 
         def trusted() -> Arrays:
-            with contextlib.suppress(*REFUSALS):
-                return self.call.run(torch.float32) if double else self.native
+            with contextlib.suppress(*REFUSALS, Unchecked):
+                return self.call.run(torch.float32) if double else self.as_recorded
             return {}
 
         double = self.precision is not None and self.precision.bits == 64
-        return Runs(self.op.inputs, self.exact, nudged, trusted, "" if double else _SHARED_FAULT)
+        on_cpu = self.call.listed or not self.call.definition
+        note = _SHARED_FAULT if on_cpu and not double else ""
+        return Runs(self.op.inputs, self.exact, nudged, trusted, note)
 
-    def _in_recorded_order(self, results: NamedArrays) -> NamedArrays:
-        call = self.call
-        if call.base != "topk" or call.arguments["sorted"] or not self.op.results:
-            return results
-        axis, given = call.arguments["dim"], self.op.results[0].numpy()
-        order = kernel_order([results["values"]], [given], axis)
-        if order is None:
-            return results
-        return {name: np.take_along_axis(array, order, axis) for name, array in results.items()}
+    @cached_property
+    def decomposed_exactly(self) -> NamedArrays:
+        return second_opinion.results(self.call, partial(self.call.run, torch.float64))
+
+    @cached_property
+    def decomposed_natively(self) -> NamedArrays:
+        return second_opinion.results(self.call, self._in_recorded_types)
 
     def expected(self, position: int, actual: Tensor) -> Expected | None:
         call, name = self.call, actual.name
@@ -116,16 +153,38 @@ class _Evaluation:
         # Batch norm's saved statistics are empty on the CPU outside training, but not elsewhere.
         if values is None or (position and not values.size):
             return None
+        if position and devices.is_pool_mask(call, actual.dtype_name):
+            return None
         if values.shape != actual.shape or not values.size:
             return Expected(Tensor.of(values))
         if not rounds:
             return self._unrounded(actual, values)
-        return rounded(self.runs, name, actual, arithmetic(call, position, values))
+        judge = partial(rounded, self.runs, name, how=arithmetic(call, position, values))
+        other = self.decomposed_exactly.get(name)
+        return second_opinion.reviewed(self.op, actual, judge(actual=actual), values, other, judge)
 
     def _unrounded(self, actual: Tensor, values: Array) -> Expected:
-        if not dtypes.is_floating(actual.dtype_name):
-            return Expected(Tensor.of(with_ties(self.call, actual, values)))
-        if dtypes.name_of(values.dtype) != actual.dtype_name:  # `native` had to widen, or an item
-            values = dtypes.round_to(values, actual.dtype_name)
-        subnormal = 2.0**-126 if dtypes.precision(actual.dtype_name).bits <= 32 else 0.0
-        return Expected(Tensor.of(values), Tensor.of(np.broadcast_to(subnormal, values.shape)))
+        call, name, bound = self.call, actual.name, None
+        if dtypes.is_floating(actual.dtype_name):
+            if dtypes.name_of(values.dtype) != actual.dtype_name:  # `native` widened, or an item
+                values = dtypes.round_to(values, actual.dtype_name)
+            subnormal = 2.0**-126 if dtypes.precision(actual.dtype_name).bits <= 32 else 0.0
+            bound = Tensor.of(np.broadcast_to(subnormal, values.shape))
+        expected = Expected(Tensor.of(ties.with_ties(call, actual, values)), bound)
+        if ties.may_tie(call, actual):
+            return expected
+        if self._is_fault_of_layout(actual, expected):
+            return replace(expected, notes=(Caveat(_SHARED_FAULT),))
+        other = self.decomposed_natively.get(name)
+        return second_opinion.reviewed(self.op, actual, expected, values, other)
+
+    def _is_fault_of_layout(self, actual: Tensor, expected: Expected) -> bool:
+        """Whether the result is wrong, as the CPU's is for inputs that are not contiguous."""
+        if all(tensor.is_contiguous() for tensor in self.call.tensors()):
+            return False
+        given = actual.numpy()
+        if agree(given, expected.values.numpy()).all():
+            return False
+        theirs = self.as_recorded.get(actual.name)
+        alike = theirs is not None and theirs.shape == given.shape and agree(given, theirs).all()
+        return bool(alike)

@@ -4,32 +4,55 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.expected import Unchecked, Violation
 from adump.kernels.references.aten import catalogue
-from adump.kernels.references.aten.calls import AtenCall
+from adump.kernels.references.aten.steps import Step
+from adump.model.operator import Operator
 
 _SLACK_ELEMENTS = 1 << 22
 # Their results are about as large as their inputs, or of a size that only the data tells.
 _NO_LARGER = (
     *("_local_scalar", "_log_softmax", "_safe_softmax", "_scaled_dot", "_softmax", "_to_copy"),
     *("_unique", "cat", "equal", "masked_select", "mean", "native_", "nonzero", "sum", "unique_"),
+    *(
+        "all",
+        "amax",
+        "any",
+        "clone",
+        "copy",
+        "cummax",
+        "cummin",
+        "embedding_renorm",
+        "fill",
+        "flip",
+    ),
+    *("logsumexp", "mode", "nanmedian", "stack", "zeros_like", "ones_like", "empty_like"),
 )
+_BROADCASTING = ("allclose", "masked_fill", "relu", "where")
 
 
-def check(call: AtenCall) -> None:
-    """Raise `Violation` for a call that would read out of bounds or outgrow what was recorded."""
-    present = sum(tensor.size for tensor in call.op.tensors if tensor.has_data)
-    if not all(tensor.has_data for tensor in call.op.results):
+def most_elements(op: Operator) -> int:
+    """The largest result that we compute for an operator. What it recorded sets the scale."""
+    return 4 * sum(tensor.size for tensor in op.tensors if tensor.has_data) + _SLACK_ELEMENTS
+
+
+def check_results(op: Operator) -> None:
+    if not all(tensor.has_data for tensor in op.results):
         raise Unchecked("its results have no data")
-    if (size := _result_size(call)) > 4 * present + _SLACK_ELEMENTS:
+
+
+def check(call: Step) -> None:
+    """Raise `Violation` for a call that would read out of bounds or outgrow what was recorded."""
+    if (size := result_size(call)) > most_elements(call.op):
         raise Violation(f"its arguments ask for {size:,} elements, far more than it recorded")
-    for fault in _mismatches(call):
+    for fault in mismatches(call):
         raise Violation(fault)
 
 
-def _result_size(call: AtenCall) -> int:
+def result_size(call: Step) -> int:
     """Meta tensors can tell for any operator, but loading their code takes over a second."""
     base, given = call.base, call.arguments
     shapes = [tuple(tensor.shape) for tensor in call.tensors()]
@@ -37,7 +60,9 @@ def _result_size(call: AtenCall) -> int:
         lists = [call.tensors(name) for name, value in given.items() if isinstance(value, list)]
         groups = zip(*filter(None, lists), strict=True)
         return sum(math.prod(np.broadcast_shapes(*(t.shape for t in group))) for group in groups)
-    if call.kind in (Kind.POINTWISE, Kind.ONE_STEP) or base in ("where", "relu", "masked_fill"):
+    if (size := _size_without_meta_kernel(call)) is not None:
+        return size
+    if call.listed in (Kind.POINTWISE, Kind.ONE_STEP) or base in _BROADCASTING:
         return math.prod(np.broadcast_shapes(*(shape for shape in shapes if shape != (0,))))
     if base in ("mm", "addmm", "bmm") and not call.schema.outs:
         return math.prod((*shapes[-2][:-1], *shapes[-1][-1:]))
@@ -62,8 +87,66 @@ def _result_size(call: AtenCall) -> int:
         return max(map(math.prod, shapes), default=0)
 
 
-def _mismatches(call: AtenCall) -> Iterator[str]:
+def _size_without_meta_kernel(call: Step) -> int | None:
     base, given = call.base, call.arguments
+    if "hist" in base:
+        bins = given["bins"] if isinstance(given["bins"], list | tuple) else [given["bins"]]
+        return math.prod(max(n.numel() if isinstance(n, torch.Tensor) else n, 1) for n in bins)
+    if base == "bincount":
+        return int(max(given["minlength"], given["self"].max() if given["self"].numel() else 0))
+    if base.startswith("max_unpool"):
+        planes = given["self"].shape[: -len(given["output_size"])]
+        return math.prod(abs(length) for length in (*planes, *given["output_size"]))
+    if base.startswith("_ctc_loss"):
+        longest = max(_integers(given["target_lengths"]), default=0)
+        return int(given["log_probs"].shape[:2].numel() * (2 * longest + 1))
+    if base == "segment_reduce":
+        segments = max((t.shape[-1] for t in call.tensors()[1:]), default=1)
+        return int(given["data"].shape[given["axis"] + 1 :].numel() * segments) * math.prod(
+            given["data"].shape[: given["axis"]]
+        )
+    if base == "linalg_lstsq":
+        matrix, right = given["self"], given["b"]
+        batches = max(matrix.shape[:-2].numel(), 1) * max(right.shape[:-2].numel(), 1)
+        if matrix.shape[:-2] == right.shape[: matrix.dim() - 2]:
+            batches = matrix.shape[:-2].numel()
+        columns = right.shape[-1] if right.dim() == matrix.dim() else 1
+        return int(batches * max(matrix.shape[-2:]) * columns)
+    return None
+
+
+def _integers(value: torch.Tensor | list[int]) -> list[int]:
+    return value.flatten().tolist() if isinstance(value, torch.Tensor) else list(value)
+
+
+def _within(values: torch.Tensor, least: float, below: float) -> bool:
+    return bool(((values >= least) & (values < below)).all())
+
+
+def mismatches(call: Step) -> Iterator[str]:
+    """How the arguments disagree with each other, in the ways that their kernel does not check."""
+    base, given = call.base, call.arguments
+    if base.startswith("_ctc_loss"):
+        yield from _ctc_mismatches(call)
+    if base == "segment_reduce":
+        yield from _segment_mismatches(call)
+    for name in (
+        ("pivots", "LU_pivots")
+        if base in ("linalg_ldl_solve", "linalg_lu_solve", "lu_unpack")
+        else ()
+    ):
+        if name in given and given.get("unpack_pivots", True):
+            rows = call.tensors()[0].shape[-2]
+            if not _within(given[name].long().abs(), 1, rows + 1):
+                yield "its pivots point outside its matrix"
+    if base == "linalg_ldl_solve" and ((given["pivots"] < 0).sum(-1) % 2).any():
+        yield "its negative pivots do not come in pairs"
+    if "random_samples" in given and not _within(given["random_samples"], 0, 1):
+        yield "its random samples are not between 0 and 1"
+    if base == "embedding_renorm" and not _within(
+        given["indices"], -len(given["self"]), len(given["self"])
+    ):
+        yield "its indices point outside its table"
     if "batch_norm" in base:
         channels = given["input"].shape[1]
         for name in ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd"):
@@ -103,3 +186,40 @@ def _mismatches(call: AtenCall) -> Iterator[str]:
             yield "its indices and its gradient differ in shape"
         if indices.numel() and not 0 <= indices.min() <= indices.max() < math.prod(plane):
             yield "its indices point outside its input"
+
+
+def _ctc_mismatches(call: Step) -> Iterator[str]:
+    given = call.arguments
+    (steps, batch, labels), targets = given["log_probs"].shape, given["targets"]
+    inputs, lengths = _integers(given["input_lengths"]), _integers(given["target_lengths"])
+    longest = max(lengths, default=0)
+    if targets.dim() == 2:
+        fits = len(targets) == batch and longest <= targets.shape[1]
+    else:
+        fits = targets.dim() == 1 and sum(lengths) == len(targets)
+    fits = fits and len(inputs) == len(lengths) == batch and min(inputs + lengths, default=0) >= 0
+    if not fits or max(inputs, default=0) > steps:
+        yield "its lengths do not fit its inputs and targets"
+        return
+    if targets.dim() == 2:  # what pads a row is never read
+        targets = targets[torch.arange(targets.shape[1]) < torch.tensor(lengths)[:, None]]
+    if not (_within(targets, 0, labels) and 0 <= given["blank"] < labels):
+        yield "its targets or its blank are not among its labels"
+    if "log_alpha" in given:
+        if given["grad"].shape != (batch,) or given["neg_log_likelihood"].shape != (batch,):
+            yield "its gradient and its loss do not have one value for each sequence"
+        saved = given["log_alpha"].shape
+        if len(saved) != 3 or saved[:2] != (batch, steps) or saved[2] <= 2 * longest:
+            raise Unchecked("its log_alpha is not laid out as the CPU's is")
+
+
+def _segment_mismatches(call: Step) -> Iterator[str]:
+    data, axis, offsets = (call.arguments[name] for name in ("data", "axis", "offsets"))
+    if offsets is None:
+        lengths = call.arguments["lengths"]
+        if not _within(lengths, 0, data.shape[axis] + 1):
+            yield "its segments do not fit its data"
+        offsets = lengths.cumsum(-1)
+    fits = offsets.shape[:-1] == data.shape[: axis % data.dim()] and offsets.shape[-1]
+    if not (fits and _within(offsets, 0, data.shape[axis] + 1) and (offsets.diff() >= 0).all()):
+        yield "its segments do not fit its data"

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Iterator, Sequence
 
 from adump.kernels.expected import Alternative, Expected, Reference, Unchecked
+from adump.kernels.references.aten import catalogue
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
@@ -13,7 +14,7 @@ class AtenReference(Reference):
     reads_every_input = False  # some take only an input's shape
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        if op.traits.random:
+        if op.traits.random and op.type not in catalogue.RETURN_THEIR_DRAW:
             raise Unchecked("it is random")
         _need_torch()
         from adump.kernels.references.aten.expectations import expectations
@@ -45,4 +46,6 @@ def _need_torch() -> None:
 
 
 def reference_for(op: Operator) -> Reference | None:
-    return AtenReference()
+    """torch_npu has hundreds of operators. Those without a definition have no reference."""
+    known = op.type.startswith("aten.") or op.type.split(".")[1] in catalogue.DEFINED_FOR_NPU
+    return AtenReference() if known else None
