@@ -297,11 +297,13 @@ def on(device, dtype=torch.float32):
 def test_cuda_switches_are_recorded(monkeypatch):
     mm = schema_of(aten.mm.default)
     assert lowered_precision(mm, on("cuda")) == ""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    switches = SimpleNamespace(fp32_precision="tf32", allow_fp16_accumulation=True)
+    switches.allow_fp16_reduced_precision_reduction = False
+    switches.allow_bf16_reduced_precision_reduction = True
+    monkeypatch.setattr(torch.backends.cuda, "matmul", switches)
     assert lowered_precision(mm, on("cuda", torch.complex64)) == "tf32"
     for name in ("_euclidean_dist", "_transformer_encoder_layer_fwd"):
         assert lowered_precision(schema_of(getattr(aten, name).default), on("cuda")) == "tf32"
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     assert accumulation(mm, on("cuda", torch.float16))["allow_fp16_accumulation"]
     assert accumulation(mm, on("cuda", BFLOAT)) == {"allow_reduced_precision_reduction": True}
 

@@ -1,5 +1,7 @@
 """Operators of devices that are not here, written into a dump as a capture would write them."""
 
+from unittest import mock
+
 import torch
 
 import adump
@@ -7,6 +9,12 @@ from adump.builders.calls import split_arguments
 from adump.builders.torch.schema import schema_of
 from adump.kernels.registry import References
 from adump.model.info import OperatorDetails, call_info
+
+
+def _without_diagnosis():
+    """Finding the cause of a fault takes far longer than the verdict."""
+    with mock.patch("adump.analysis.schedule.tasks.diagnose", return_value=None):
+        return adump.diff("run.h5").ops
 
 
 def judged(op_type, arguments, results, precision="", **context):
@@ -25,7 +33,7 @@ def judged(op_type, arguments, results, precision="", **context):
         for name, value in zip(names, results, strict=False):
             if value is not None:
                 launch.output(value.detach(), name)
-    return adump.diff("run.h5").ops[0]
+    return _without_diagnosis()[0]
 
 
 def assert_judges(op_type, arguments, results, spoil=None, **context):
@@ -54,4 +62,4 @@ def verdicts(run):
     """Each computing operator of a real run, with its judgement."""
     with adump.capture("run.h5", torch=True, overwrite=True):
         run()
-    return [op for op in adump.diff("run.h5").ops if op.computes]
+    return [op for op in _without_diagnosis() if op.computes]

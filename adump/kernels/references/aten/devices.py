@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from adump.kernels.expected import Violation
 from adump.kernels.references.aten.steps import Step
 
 _POOL_ARGUMENTS = ("self", "kernel_size", "stride", "padding", "dilation", "ceil_mode")
@@ -23,11 +24,10 @@ def cpu_arguments(step: Step) -> dict[str, Any]:
                 "self": given["self"].double()
             }
             forward = torch.ops.aten.max_pool2d_with_indices.default
-            if (
-                Step(step.op, forward, step.schema, pool).result_sizes()
-                > 2 * given["grad_output"].numel()
-            ):
-                raise ValueError("its gradient is smaller than the pool's result")
+            # Values and indices together, so twice the size of the gradient.
+            size = Step(step.op, forward, step.schema, pool).result_sizes()
+            if size != 2 * given["grad_output"].numel():
+                raise Violation("its gradient does not have the size of the pool's result")
             return {"indices": forward(**pool)[1]}
         if given["indices"].dtype is torch.int32:
             return {"indices": given["indices"].long()}

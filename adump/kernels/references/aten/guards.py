@@ -142,7 +142,7 @@ def mismatches(call: Step) -> Iterator[str]:
     if base == "linalg_ldl_solve" and ((given["pivots"] < 0).sum(-1) % 2).any():
         yield "its negative pivots do not come in pairs"
     if "random_samples" in given and not _within(given["random_samples"], 0, 1):
-        yield "its random samples are not between 0 and 1"
+        raise Unchecked("its random samples are not between 0 and 1")
     if base == "embedding_renorm" and not _within(
         given["indices"], -len(given["self"]), len(given["self"])
     ):

@@ -14,7 +14,7 @@ from adump.kernels.references.aten import guards
 from adump.kernels.references.aten.definitions import DEFINITIONS
 from adump.kernels.references.aten.steps import COMPOSITE, Step
 from adump.model.operator import Operator
-from adump.model.values import leaves, map_leaves
+from adump.model.values import map_leaves
 
 Kernels = Callable[[Step], Callable[..., Any]]  # what to call for a listed operator
 _KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
@@ -83,11 +83,11 @@ class Sandbox(_python_dispatch.TorchDispatchMode):
             raise Violation(fault)
 
     def _note(self, step: Step, returned: Any) -> None:
-        results = dict(step.schema.results(step.arguments, returned))
-        tensors = [leaf for leaf in leaves(results) if isinstance(leaf, torch.Tensor)]
-        if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+        results = step.schema.results(step.arguments, returned)
+        tensors = {name: value for name, value in results if isinstance(value, torch.Tensor)}
+        if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors.values()):
             step.arguments = map_leaves(_shape_only, step.arguments)
-            self.rounding.append((step, {name: value.shape for name, value in results.items()}))
+            self.rounding.append((step, {name: value.shape for name, value in tensors.items()}))
 
 
 def _shape_only(leaf: Any) -> Any:

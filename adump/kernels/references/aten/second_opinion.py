@@ -31,8 +31,13 @@ _UNDECIDED = "PyTorch's CPU kernel and its decomposition disagree, and it follow
 # Their decompositions call the same kernel, or do too little to go wrong in another way.
 _PLAIN = catalogue.PRODUCTS | {"_to_copy", "add", "clone", "copy", "div", "neg", "sub"}
 # Operators for which the decomposition is no witness, each with the reason.
-_NO_WITNESS: dict[str, str] = {}
-_NO_WITNESS_FOR_NON_FINITE: dict[str, str] = {}
+_NO_WITNESS = dict.fromkeys(
+    ("nll_loss_backward", "nll_loss2d_backward"), "it gives 0 / 0 if every target is ignored"
+)
+_NO_WITNESS_FOR_NON_FINITE = {
+    "grid_sampler_2d": "it reads outside the image, and multiplies that by zero",
+    "hardtanh_backward": "the gradient at NaN is unspecified",
+}
 
 
 def results(call: AtenCall, run: Callable[..., NamedArrays]) -> NamedArrays:
@@ -41,7 +46,7 @@ def results(call: AtenCall, run: Callable[..., NamedArrays]) -> NamedArrays:
     if call.definition or not any(map(_has_witness, steps)):
         return {}
     finite = all(_is_finite(tensor) for tensor in call.tensors())
-    if finite and max(tensor.size for tensor in call.op.tensors) > _MOST_ELEMENTS:
+    if finite and max((t.size for t in call.op.tensors), default=0) > _MOST_ELEMENTS:
         return {}
 
     def kernels(step: Step) -> Any:
@@ -86,6 +91,8 @@ def reviewed(
     if judge is None and dtypes.is_floating(actual.dtype_name):
         other = dtypes.round_to(other, actual.dtype_name)
     disputed = ~agree(other, exact)
+    if disputed.any() and exact.dtype.kind not in "biu":
+        disputed &= np.isfinite(exact) | np.isfinite(other)  # NaN or infinity: formulas differ
     if judge and disputed.any():
         disputed &= ~agree(other, exact, _OF_RESULTS * np.abs(exact))
     if judge and disputed.any():
@@ -103,7 +110,7 @@ def reviewed(
     follows_other = agree(given, other, bound)
     if judge:  # it may overflow
         follows_other |= agree(given, dtypes.round_to(other, actual.dtype_name))
-    if (shared := disputed & follows_kernel & ~follows_other).any():
+    if (shared := disputed & follows_kernel & ~follows_other & _convicts(op, exact, other)).any():
         return replace(
             expected,
             values=Tensor.of(np.where(shared, other, expected.values.numpy())),
@@ -115,7 +122,24 @@ def reviewed(
     return expected
 
 
+def _convicts(op: Operator, exact: Array, other: Array) -> Array:
+    """Where the decomposition's word counts against the kernel's.
+
+    A kernel may pass on a NaN that it was given. And a decomposition that selects by multiplying
+    with zero makes NaN of an infinity, which a kernel need not.
+    """
+    given = [dtypes.widen(t.numpy()) for t in _floating_inputs(op)]
+    if any(np.isnan(values).any() for values in given):
+        return np.asarray(~np.isnan(exact))
+    if any(np.isinf(values).any() for values in given):
+        return np.asarray(~np.isnan(other))
+    return np.ones((), bool)
+
+
+def _floating_inputs(op: Operator) -> list[Tensor]:
+    return [t for t in op.inputs if t.has_data and t.size and dtypes.is_floating(t.dtype_name)]
+
+
 def _float64_noise(op: Operator, exact: Array) -> float:
-    floating = [t for t in op.inputs if t.has_data and t.size and dtypes.is_floating(t.dtype_name)]
-    given = min(map(typical_magnitude, floating), default=0.0)
+    given = min(map(typical_magnitude, _floating_inputs(op)), default=0.0)
     return max(_OF_RESULTS * typical_magnitude(Tensor.of(exact)), _OF_INPUTS * given)

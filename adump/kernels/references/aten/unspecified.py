@@ -1,6 +1,7 @@
 """Elements whose value PyTorch leaves open. A kernel that differs only there is unchecked."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,9 +25,10 @@ def check_decided(call: AtenCall, found: Sequence[Expected | None]) -> None:
     if not found or found[0] is None or found[0].values.shape != call.op.results[0].shape:
         return
     for applies, free_elements, reason in _OPEN_QUESTIONS:
-        if applies(call) and not (right := passes(call.op.results[0], found[0])).all():
-            if (right | free_elements(call)).all():
-                raise Unchecked(reason)
+        if not applies(call) or (right := passes(call.op.results[0], found[0])).all():
+            continue
+        if (right | free_elements(call)).all():
+            raise Unchecked(reason)
 
 
 def _written_twice(call: AtenCall) -> Array:
@@ -38,7 +40,9 @@ def _written_twice(call: AtenCall) -> Array:
     elif call.base == "index_copy":
         counts = target.index_add(given["dim"], given["index"], torch.ones(given["source"].shape))
     else:
-        ones = {key: torch.ones(given[key].shape) for key in ("source", "values") if key in given}
+        ones: dict[str, Any] = {
+            key: torch.ones(given[key].shape) for key in ("source", "values") if key in given
+        }
         return call.run(torch.float32, **ones, self=target, accumulate=True)[name] > 1
     return torch_adapter.to_numpy(counts > 1)
 

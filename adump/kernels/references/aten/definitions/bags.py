@@ -1,4 +1,4 @@
-"""Embedding bags. Their CPU kernels trust their offsets, and save results that backends differ in."""
+"""Embedding bags. Their CPU kernels trust their offsets, and backends save different results."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +38,7 @@ def _largest_bag(given: Mapping[str, Any], position: int) -> int:
 
 
 def _commonest_index(given: Mapping[str, Any], position: int) -> int:
-    return max(given["indices"].unique(return_counts=True)[1].tolist(), default=1)  # type: ignore[no-any-return]
+    return int(max(given["indices"].unique(return_counts=True)[1].tolist(), default=1))
 
 
 @defines("aten._embedding_bag aten._embedding_bag_forward_only", Kind.SUM, terms=_largest_bag)

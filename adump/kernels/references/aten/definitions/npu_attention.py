@@ -47,7 +47,7 @@ class _Problem:
         elif self.layout.endswith("H"):
             query, key, _ = self.tensors
             heads = self.heads * key.shape[-1] // query.shape[-1] if of_keys else self.heads
-            tensor = tensor.unflatten(-1, (heads, -1))
+            tensor = torch.unflatten(tensor, -1, (heads, -1))
         return tensor.permute(*_AXES[self.layout], 3)
 
     def sequences(self) -> Iterator[tuple[slice, slice, Attention]]:

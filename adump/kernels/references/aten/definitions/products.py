@@ -93,7 +93,7 @@ def matmul_backward(
             product = first @ second
             return product.squeeze(-1) if position and other.dim() == 1 else product
         if matrix.shape[:-2].numel() == 1 and first.dim() > 2:  # one product over all batches
-            batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+            batch = grad.shape[:-2]
             first = first.expand(*batch, -1, -1).movedim(-2, 0).flatten(1)
             second = second.expand(*batch, -1, -1).flatten(0, -2)
             product = first @ second

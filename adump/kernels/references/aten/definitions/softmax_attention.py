@@ -83,7 +83,8 @@ class Attention:
             if of_mask:
                 of_scores.append(slopes)
         of_key, of_value = (
-            found.unflatten(-3, (self.key.shape[-3], -1)).sum(-3) for found in (of_key, of_value)
+            torch.unflatten(found, -3, (self.key.shape[-3], -1)).sum(-3)
+            for found in (of_key, of_value)
         )
         of_bias = torch.cat(of_scores, -2) if of_mask else None
         return torch.cat(of_query, -2), of_key, of_value, of_bias

@@ -45,7 +45,7 @@ class Problem:
 
     @property
     def iterative(self) -> float:
-        longest = max(self.inputs[0].shape[-2:])
+        longest: int = max(self.inputs[0].shape[-2:])
         return self.precision.unit * (_ITERATIVE_BASE + _ITERATIVE_PER_ROW * longest)
 
     def near(self, one: Array, other: Array, limit: Array | float) -> Array:

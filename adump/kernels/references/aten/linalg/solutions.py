@@ -173,7 +173,7 @@ def _pseudoinverse(
 
 
 def _default_cutoff(problem: Problem) -> float:
-    return 2 * problem.precision.unit * max(problem.inputs[0].shape[-2:])
+    return 2 * problem.precision.unit * int(max(problem.inputs[0].shape[-2:]))
 
 
 def _condition(values: Array, kept: Array) -> Array:
