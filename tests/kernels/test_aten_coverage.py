@@ -222,7 +222,8 @@ def test_an_operator_and_its_backward(name, forward):
         (result := forward()).backward(R(result.shape))
 
     def scaled(real, *args, **kwargs):
-        found = real(*args, **kwargs)
+        with torch.enable_grad():  # or the LSTM keeps no workspace
+            found = real(*args, **kwargs)
         return (found[0] * 1.01, *found[1:]) if isinstance(found, tuple) else found * 1.01
 
     types = (f"aten.{name}.default", f"aten.{name}_backward.default")

@@ -174,6 +174,9 @@ def ldl(problem: Problem) -> Properties:
     matrix = hermitian(given) if problem.flag("hermitian") else matrix
     inside = (np.abs(pivots) >= 1) & (np.abs(pivots) <= matrix.shape[-1])
     yield Property(1, "its pivots point outside its matrix", inside)
+    blocks = pivots[pivots < 0]
+    paired = np.array_equal(blocks[::2], blocks[1::2])
+    yield Property(1, "its negative pivots do not come in equal pairs", paired)
     product, size = packed.from_ldl(problem, factors, pivots)
     yield Property(0, _NOT_THE_INPUT, problem.near(product, matrix, problem.direct * norm(size)))
     yield Property(0, "it is not lower triangular", np.triu(factors, 1) == 0)
