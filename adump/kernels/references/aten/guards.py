@@ -92,6 +92,8 @@ def _size_without_meta_kernel(call: Step) -> int | None:
     if "hist" in base:
         bins = given["bins"] if isinstance(given["bins"], list | tuple) else [given["bins"]]
         return math.prod(max(n.numel() if isinstance(n, torch.Tensor) else n, 1) for n in bins)
+    if base == "nonzero_static":
+        return int(given["size"] * max(given["self"].dim(), 1))
     if base == "bincount":
         return int(max(given["minlength"], given["self"].max() if given["self"].numel() else 0))
     if base.startswith("max_unpool"):
@@ -128,6 +130,9 @@ def mismatches(call: Step) -> Iterator[str]:
     base, given = call.base, call.arguments
     if base.startswith("_ctc_loss"):
         yield from _ctc_mismatches(call)
+    for name, shape in _required_shapes(call).items():
+        if given[name].shape != shape:
+            yield f"its {name} has the shape {list(given[name].shape)}, and not {list(shape)}"
     if base == "segment_reduce":
         yield from _segment_mismatches(call)
     for name in (
@@ -186,6 +191,37 @@ def mismatches(call: Step) -> Iterator[str]:
             yield "its indices and its gradient differ in shape"
         if indices.numel() and not 0 <= indices.min() <= indices.max() < math.prod(plane):
             yield "its indices point outside its input"
+
+
+def _required_shapes(call: Step) -> dict[str, tuple[int, ...]]:
+    """The shapes that these kernels take for granted, by argument."""
+    base, given = call.base, call.arguments
+    if base == "_pdist_backward":
+        rows, _ = given["self"].shape
+        return dict.fromkeys(("grad", "pdist"), (rows * (rows - 1) // 2,))
+    if base == "_cdist_backward":
+        first, second = given["x1"].shape, given["x2"].shape
+        pairs = (*np.broadcast_shapes(first[:-2], second[:-2]), first[-2], second[-2])
+        return {"grad": pairs, "cdist": pairs, "x2": (*second[:-1], first[-1])}
+    if base.startswith("grid_sampler") and base.endswith("backward"):
+        return {"grad_output": (*given["input"].shape[:2], *given["grid"].shape[1:-1])}
+    if base.startswith("fractional_max_pool") and base.endswith("backward"):
+        axes = 3 if "3d" in base else 2
+        if len(given["output_size"]) != axes or given["self"].dim() - axes not in (1, 2):
+            raise Violation(f"its input or its output_size is not that of a pool over {axes} axes")
+        return {"grad_output": (*given["self"].shape[:-axes], *given["output_size"])}
+    if base == "lu_unpack" and given["unpack_pivots"]:
+        shape = given["LU_data"].shape
+        return {"LU_pivots": (*shape[:-2], min(shape[-2:]))}
+    if base == "_weight_norm_interface_backward":
+        shape = given["saved_v"].shape
+        kept = tuple(n if axis == given["dim"] else 1 for axis, n in enumerate(shape))
+        return {"grad_w": shape, "saved_g": kept, "saved_norms": kept}
+    if base.startswith("multi") and base.endswith("margin_loss_backward"):
+        each = given["reduction"] == 0 and given["self"].dim() == 2
+        if given["grad_output"].numel() != (len(given["self"]) if each else 1):
+            raise Violation("its gradient does not have one value for each loss")
+    return {}
 
 
 def _ctc_mismatches(call: Step) -> Iterator[str]:

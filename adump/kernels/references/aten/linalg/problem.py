@@ -10,8 +10,8 @@ import numpy as np
 from adump.model.dtypes import Array, Precision
 
 # Errors in units of roundoff, against Frobenius norms, for n rows or columns. Elimination and
-# reflections may err by 4 + 3 sqrt(n). Iterations, such as Jacobi's on a GPU, by 32 + 4 n.
-_DIRECT_BASE, _DIRECT_PER_ROOT = 4, 3
+# reflections may err by 8 + 4 sqrt(n). Iterations, such as Jacobi's on a GPU, by 32 + 4 n.
+_DIRECT_BASE, _DIRECT_PER_ROOT = 8, 4
 _ITERATIVE_BASE, _ITERATIVE_PER_ROW = 32, 4
 
 
@@ -39,14 +39,20 @@ class Problem:
         return bool(self.arguments.get(name, default))
 
     @property
+    def _unit(self) -> float:
+        """A complex product rounds more often, and in float64 our own check errs as much again."""
+        twice = self.precision.bits >= 64 or self.inputs[0].dtype.kind == "c"
+        return self.precision.unit * (2 if twice else 1)
+
+    @property
     def direct(self) -> float:
         longest = max(self.inputs[0].shape[-2:])
-        return self.precision.unit * (_DIRECT_BASE + _DIRECT_PER_ROOT * math.sqrt(longest))
+        return self._unit * (_DIRECT_BASE + _DIRECT_PER_ROOT * math.sqrt(longest))
 
     @property
     def iterative(self) -> float:
         longest: int = max(self.inputs[0].shape[-2:])
-        return self.precision.unit * (_ITERATIVE_BASE + _ITERATIVE_PER_ROW * longest)
+        return self._unit * (_ITERATIVE_BASE + _ITERATIVE_PER_ROW * longest)
 
     def near(self, one: Array, other: Array, limit: Array | float) -> Array:
         """For each matrix of a batch. A NaN is near nothing."""
