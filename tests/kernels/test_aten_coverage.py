@@ -86,13 +86,17 @@ SCORES, LARGE = torch.tensor([[0.5, NAN, 0.25]]), torch.tensor([-800.0, 1], dtyp
     "run",
     [
         lambda: functional.multi_margin_loss(SCORES, torch.tensor([0])),
-        lambda: functional.multilabel_margin_loss(SCORES, torch.tensor([[0, -1, -1]])),
         lambda: aten.soft_margin_loss_backward(LARGE.sign(), LARGE, LARGE.sign().abs(), 0),
     ],
 )
 def test_a_fault_that_float64_shares_is_found(run):
     (fault,) = [op for op in verdicts(run) if op.verdict == "fault"]
     assert "decomposition" in " ".join(fault.results[0].comparison.notes)
+
+
+def test_a_wrong_decomposition_is_no_witness():
+    padded = called("multilabel_margin_loss_forward", R(1, 3) / 9, torch.tensor([[0, -1, 0]]), 1)
+    assert judged(*padded).verdict == "match"
 
 
 def test_attention_must_pass_on_a_nan():

@@ -31,9 +31,11 @@ _UNDECIDED = "PyTorch's CPU kernel and its decomposition disagree, and it follow
 # Their decompositions call the same kernel, or do too little to go wrong in another way.
 _PLAIN = catalogue.PRODUCTS | {"_to_copy", "add", "clone", "copy", "div", "neg", "sub"}
 # Operators for which the decomposition is no witness, each with the reason.
-_NO_WITNESS = dict.fromkeys(
-    ("nll_loss_backward", "nll_loss2d_backward"), "it gives 0 / 0 if every target is ignored"
-)
+_NO_WITNESS = {
+    "multilabel_margin_loss_forward": "it counts the padding after a row's targets as class 0",
+    "nll_loss_backward": "it gives 0 / 0 if every target is ignored",
+    "nll_loss2d_backward": "it gives 0 / 0 if every target is ignored",
+}
 _NO_WITNESS_FOR_NON_FINITE = {
     "grid_sampler_2d": "it reads outside the image, and multiplies that by zero",
     "hardtanh_backward": "the gradient at NaN is unspecified",
