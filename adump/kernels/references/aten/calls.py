@@ -61,6 +61,8 @@ class AtenCall(Step):
         self.arguments |= devices.cpu_arguments(self)
         if self.listed and not self.is_composite:
             guards.check(self)
+        elif self.is_composite:
+            guards.check_recurrent(self)
         # The steps in which a composite operator rounds; see `Sandbox`.
         self.steps: list[tuple[Step, dict[str, torch.Size]]] = []
 

@@ -107,7 +107,7 @@ FACTORISATIONS = _names("""
 UNSAFE_COMPOSITES = tuple(
     _names("""
     _add_batch_dim _backward _choose_qparams _cufft _pad_packed _propagate _remove_batch _rowwise
-    _saturate _sobol _sparse _test _unpack_dual _validate _wrapped choose_qparams fbgemm
+    _saturate _sobol _sparse _test _thnn _unpack_dual _validate _wrapped choose_qparams fbgemm
     get_gradients nested quantized requires_grad retain set_data sparse
 """)
 )

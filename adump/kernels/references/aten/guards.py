@@ -31,6 +31,7 @@ _NO_LARGER = (
     ),
     *("logsumexp", "mode", "nanmedian", "stack", "zeros_like", "ones_like", "empty_like"),
 )
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _BROADCASTING = ("allclose", "masked_fill", "relu", "where")
 
 
@@ -50,6 +51,26 @@ def check(call: Step) -> None:
         raise Violation(f"its arguments ask for {size:,} elements, far more than it recorded")
     for fault in mismatches(call):
         raise Violation(fault)
+
+
+def check_recurrent(call: Step) -> None:
+    """A composite recurrent layer indexes its lists of weights, states and gates unchecked."""
+    given, cell = call.arguments, call.base.removesuffix("_cell")
+    if cell not in _GATES:
+        return
+    states = call.tensors("hx")
+    fits = len(states) == (2 if cell == "lstm" else 1) and all(map(torch.numel, states))
+    if fits and "params" in given:
+        hidden, projected = states[-1].shape[-1], states[0].shape[-1]
+        rows = [_GATES[cell] * hidden] * (4 if given["has_biases"] else 2)
+        rows += [projected] if projected != hidden else []
+        layers = given["num_layers"] * (2 if given["bidirectional"] else 1)
+        fits = 0 < len(given["params"]) == layers * len(rows) and len(states[0]) == layers
+        fits = fits and [len(weight) for weight in given["params"]] == rows * layers
+    elif fits:
+        fits = len(given["w_ih"]) == len(given["w_hh"]) == _GATES[cell] * states[0].shape[-1]
+    if not fits:
+        raise Violation("its weights and states do not fit its layers")
 
 
 def result_size(call: Step) -> int:
