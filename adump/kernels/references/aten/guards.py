@@ -47,10 +47,10 @@ def check_results(op: Operator) -> None:
 
 def check(call: Step) -> None:
     """Raise `Violation` for a call that would read out of bounds or outgrow what was recorded."""
+    for fault in mismatches(call):  # first, since some meta kernels crash too
+        raise Violation(fault)
     if (size := result_size(call)) > most_elements(call.op):
         raise Violation(f"its arguments ask for {size:,} elements, far more than it recorded")
-    for fault in mismatches(call):
-        raise Violation(fault)
 
 
 def check_recurrent(call: Step) -> None:

@@ -77,10 +77,10 @@ class Sandbox(_python_dispatch.TorchDispatchMode):
     def _check(self, step: Step) -> None:
         if step.schema.computes and not step.listed:
             raise Unchecked(f"it is made of {step.schema.type}, which adump does not run")
-        if (size := guards.result_size(step)) > self._most:
-            raise Unchecked(f"a step of it would need {size:,} elements, far more than it recorded")
         for fault in guards.mismatches(step):
             raise Violation(fault)
+        if (size := guards.result_size(step)) > self._most:
+            raise Unchecked(f"a step of it would need {size:,} elements, far more than it recorded")
 
     def _note(self, step: Step, returned: Any) -> None:
         results = step.schema.results(step.arguments, returned)
