@@ -148,7 +148,8 @@ def main():
     parser.add_argument("--details", type=Path, help="write every alarm and miss to this JSON file")
     options, tally = parser.parse_args(), Tally()
     warnings.simplefilter("ignore")
-    diffing.MOST_DIAGNOSED = 0  # only verdicts are counted, and finding causes takes far longer
+    # Only verdicts are counted, and finding causes takes far longer.
+    diffing.diagnose_faults = lambda *arguments: None
     with scratch() as folder, np.errstate(all="ignore"):
         for case in load_model_tests(kind="node"):
             chosen = any(fnmatch.fnmatch(case.name, pattern) for pattern in options.names)

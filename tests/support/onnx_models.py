@@ -66,7 +66,7 @@ def capture_node(op_type, *arrays, opset=21, outputs=1, attributes=None, **more)
 
 def judge(op):
     """One operator's result, without the search for a fault's cause, which takes far longer."""
-    with mock.patch("adump.analysis.diffing.MOST_DIAGNOSED", 0):
+    with mock.patch("adump.analysis.diffing.diagnose_faults"):
         return adump.diff(adump.Dump(Path("node"), "node", [replace(op, index=0)])).ops[0]
 
 

@@ -14,8 +14,8 @@ from adump.model.dtypes import Array
 
 _MOST_UNITS = 16  # of the narrow type, that one element of a computation in it may be off
 _FEWEST_NOISY = 16
-# The relative L2 error, in the type's roundoffs: one rounding gives 0.4, and a long sum several.
-_LEAST_NOISE, _MOST_NOISE, _MOST_SUMMED_NOISE = 0.1, 1.6, 8.0
+# The relative L2 error, in the type's roundoffs: one rounding gives 0.4, and a dozen give 1.4.
+_LEAST_NOISE, _MOST_NOISE = 0.1, 1.6
 _MOST_ORDER = 0.5  # the correlation of neighbouring errors' signs, by value or by place
 
 
@@ -65,10 +65,8 @@ def noise(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
         return
     finite = np.isfinite(view.expected)
     size = np.linalg.norm(view.residual[finite]) / np.linalg.norm(view.expected[finite])
-    most = _MOST_SUMMED_NOISE if mismatch.pair.reference else _MOST_NOISE
     for name in reversed([name for name in names if name in ("bfloat16", "float16", "float32")]):
-        limit = most if name == "bfloat16" else _MOST_NOISE
-        if _LEAST_NOISE < size / dtypes.precision(name).unit <= limit:
+        if _LEAST_NOISE < size / dtypes.precision(name).unit <= _MOST_NOISE:
             shown = rounding.ALIKE if name == "float16" else name
             text = f"{PREFIX}the errors are noise of the size that {shown} makes"
             yield Hypothesis(KIND, text, partial(_within, name, False), spare=ROUNDING_SPARE)
