@@ -80,7 +80,7 @@ class Search:
         """The causes that fit best. It ends with the first stage that leaves only rounding."""
         found: list[Finding] = []
         for stage in STAGES:
-            if stage.last_resort and (found or self.budget.note):
+            if stage.last_resort and found:
                 continue
             for explainer in stage.explainers:
                 if explainer.changes_call and (not with_calls or self.budget.note):
