@@ -19,7 +19,6 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import adump
-from adump.analysis import diffing
 from adump.builders.onnx.model import OnnxModel, domain
 from adump.builders.onnx.session import NodeRunner
 from adump.kernels.registry import References
@@ -148,7 +147,6 @@ def main():
     parser.add_argument("--details", type=Path, help="write every alarm and miss to this JSON file")
     options, tally = parser.parse_args(), Tally()
     warnings.simplefilter("ignore")
-    diffing.MOST_DIAGNOSED = 0  # only verdicts are counted, and finding causes takes far longer
     with scratch() as folder, np.errstate(all="ignore"):
         for case in load_model_tests(kind="node"):
             chosen = any(fnmatch.fnmatch(case.name, pattern) for pattern in options.names)

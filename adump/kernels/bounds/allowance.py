@@ -28,8 +28,10 @@ _IN_ORDER = 0.6
 # the terms and the result. Each is twice what truncating after every 8 terms gives.
 _TRUNCATION_BIAS, _TRUNCATION_OF_TERMS, _TRUNCATION_OF_RESULT = 0.1, 0.05, 0.015
 _EQUAL_TERMS = 0.3  # they all round the same way, so their errors add up
-# A 16-bit kernel may round its partial sums: one for each 32 terms, and 32 at the most.
-_TERMS_PER_SPLIT = _MOST_SPLITS = 32
+# A 16-bit kernel may round its partial sums: one for so many terms, and 32 at the most.
+_TERMS_PER_SPLIT = {Kind.PRODUCT: 32, Kind.UNKNOWN: 32, Kind.SUM: 256, Kind.GENERAL: math.inf}
+_MOST_SPLITS = 32
+_COVERED = 1.0  # units of noise, relative to the result, that `_NARROW_ROUNDINGS` has room for
 _ONE_ROUNDING = 0.5  # the RMS of one rounding in units, which is 0.43, with a margin
 
 # A kernel may be this much worse than the trusted one, but that excuses at most this many units of
@@ -44,6 +46,7 @@ class Limits(NamedTuple):
     rounding: Array  # the most that rounding the result can add
     noise: Array  # the RMS of what the arithmetic before that can add
     shared: Array | float = 0.0  # the most that an error which all elements share can add
+    underflow: float = 0.0  # the part of `rounding` that does not follow the result's size
 
 
 @dataclass(frozen=True)
@@ -128,12 +131,12 @@ class Allowance:
         how, size = self.how, _sizes(self.exact, box)
         rounding = how.rounding * size + how.underflow
         if how.kind is Kind.ONE_STEP:
-            return Limits(rounding, np.zeros(()))
+            return Limits(rounding, np.zeros(()), underflow=how.underflow)
         moved, operand = _sizes(self.scattered, box), _sizes(how.operand, box)
         if how.kind is Kind.POINTWISE:
             scale = size
             noise = how.accumulator * (2 * moved + 4 * operand)
-            noise = noise + how.computed.unit * operand if how.narrow else noise
+            noise = noise + self._beyond_rounding(operand, size) if how.narrow else noise
         else:
             # An element that is small by chance has the errors of its neighbours.
             scale = np.maximum(size, self._of_exact.lesser(box))
@@ -149,7 +152,7 @@ class Allowance:
             noise = np.maximum(
                 noise, np.minimum(_TRUSTED_MARGIN * error, self.most_excused * sensitivity)
             )
-        return Limits(rounding, np.asarray(noise), how.shared * size)
+        return Limits(rounding, np.asarray(noise), how.shared * size, how.underflow)
 
     @property
     def most_excused(self) -> float:
@@ -169,14 +172,21 @@ class Allowance:
         noise: Array = how.accumulator * units
         if not how.narrow:
             return noise
-        if how.kind is Kind.GENERAL:  # it computes in float32, but may round a statistic or two
-            return noise + how.computed.unit * _ONE_ROUNDING * 1.5 * scale
-        splits: Array | float = min(max(terms / _TERMS_PER_SPLIT, 1), _MOST_SPLITS)
+        splits: Array | float = min(terms / _TERMS_PER_SPLIT[how.kind], _MOST_SPLITS)
         if how.additions is not None:
             splits = 2 * _sizes(how.additions, box)
+        elif how.kind is Kind.SUM and splits < 2:
+            return noise
         # The partial sums grow towards the result, so on average half of each rounding counts.
-        roundings = np.hypot(np.sqrt(splits / 2 + 1) * scale, moved)
-        return np.asarray(noise + how.computed.unit * _ONE_ROUNDING * roundings)
+        roundings = np.sqrt(np.maximum(splits, 1) / 2 + 1) * scale
+        if how.kind is not Kind.GENERAL:  # which computes in float32, and rounds a statistic or two
+            roundings = np.hypot(roundings, moved)
+        return noise + self._beyond_rounding(_ONE_ROUNDING * roundings, size)
+
+    def _beyond_rounding(self, units: Array, size: Array) -> Array:
+        """Noise in a 16-bit type, less the part that the result's own roundings already allow."""
+        covered = np.minimum(_COVERED * size / (units + _SMALLEST_NORMAL), 1)
+        return np.asarray(self.how.computed.unit * units * np.sqrt(1 - covered * covered))
 
 
 def _sizes(values: Array | None, box: Box) -> Array:

@@ -24,6 +24,7 @@ from adump.model.tensor import Tensor
 _ROUNDS = {1: 30.0, 3: 4.0, 8: 0.0}
 _SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
 _SAMPLED_PIECES = 8
+_VARIED = 16  # distinct values, which cannot all round the same way
 _SHORT_SUM = 64  # the order of so few terms matters little
 _TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
@@ -74,10 +75,7 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
                 break
         expected = bounded(actual, values, allowance.limits, found)
         notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
-        if (
-            not found.all_finite
-            and (np.isfinite(exact) & np.isinf(dtypes.widen(actual.numpy()))).any()
-        ):
+        if not found.all_finite and (np.isfinite(exact) & np.isinf(expected.values.numpy())).any():
             notes.append(Caveat(f"its result overflows {how.stored.name}"))
         if runs.shared_fault and _shares_fault(runs, key, actual, expected, found):
             notes.append(Caveat(runs.shared_fault))
@@ -102,7 +100,7 @@ def with_known_bound(expected: Expected, actual: Tensor, how: Arithmetic) -> Exp
             judged, values, limits, how.bias, every[:: -(-len(every) // _SAMPLED_PIECES)]
         )
     # A scale within the bounds may be one shared rounding, unless the elements are all different.
-    varied = np.unique(dtypes.widen(tolerances.sample(judged))).size > _SHORT_SUM
+    varied = np.unique(dtypes.widen(tolerances.sample(judged))).size > _VARIED
     if found.finding() and found.too_biased and varied:
         return replace(bounded(actual, values, limits, found), notes=_notes(how))
     return replace(with_overflow(expected, actual), notes=_notes(how))

@@ -105,6 +105,8 @@ def survey(
             level += float(
                 np.nansum(np.clip((beyond + allowed.rounding / 2) / allowed.noise, 0, 1))
             )
+        # Near underflow, equal values round alike, and would look like a scale.
+        error = np.where(size > allowed.underflow, error, 0)
         error, due = (np.asarray(side / spread).ravel() for side in (error, due))
         squares += np.vdot(error, error).real
         along += np.vdot(due, error).real

@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from adump.kernels.bounds.overflow import with_overflow
-from adump.kernels.expected import Alternative, Expected, Reference, Unchecked, operator_precision
+from adump.kernels.bounds.allowance import Arithmetic
+from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.rounded import with_known_bound
+from adump.kernels.expected import (
+    Alternative,
+    Expected,
+    Reference,
+    Unchecked,
+    operator_precision,
+    working_precision,
+)
 from adump.kernels.references.onnx import node as onnx_node
 from adump.kernels.resizing.bound import Resizing
 from adump.kernels.resizing.conventions import search
@@ -30,12 +39,19 @@ _ATEN_NEAREST = {
     "nearest_exact": {"nearest_mode": "round_prefer_ceil"},
 }
 _LARGEST_BROADCAST = 1 << 26  # elements; tiny in a dump, but slow for the reference
+_MOST_TAPS = 4096  # under one output, as far as the test for a bias allows for them
 _PILLOW = {"antialias": True, "exclude_outside": True, "cubic_coeff_a": -0.5}
 
 
 class ResizeReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
-        expected = with_overflow(_resizing(op).expected(), op.results[0])
+        expected, result = _resizing(op).expected(), op.results[0]
+        if expected.bound is not None:
+            computed = working_precision(replace(op, inputs=op.inputs[:1]), result)
+            how = Arithmetic(
+                Kind.GENERAL, computed, dtypes.precision(result.dtype_name), _MOST_TAPS
+            )
+            expected = with_known_bound(expected, result, how)
         return [expected, *[None] * (len(op.results) - 1)]
 
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:

@@ -32,6 +32,8 @@ def arithmetic(call: AtenCall, position: int, exact: Array) -> Arithmetic:
     if call.base in catalogue.SCATTERS:
         additions = _additions(call, actual.name)
         return replace(how, terms=max(float(additions.max()), 1), additions=additions)
+    if call.base in catalogue.THROUGH_ONE:
+        how = replace(how, operand=np.broadcast_to(1.0, exact.shape))
     if call.op.precision and kind is Kind.GENERAL:  # it has products inside, in that precision
         how = replace(how, kind=Kind.PRODUCT)
     return _with_accumulation(call, replace(how, terms=max(_terms(call, actual), 1)), exact)

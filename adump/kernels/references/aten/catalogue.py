@@ -45,6 +45,8 @@ CANCELLING = _names("""
     add addcdiv addcmul celu digamma elu fmod gelu hardsigmoid hardswish lerp lgamma logaddexp
     logaddexp2 logit mish remainder rsub selu sinc softshrink sub
 """)
+# They take the logarithm of 1 plus something small, so near zero their error follows that 1.
+THROUGH_ONE = _names("_log_softmax logsumexp logcumsumexp")
 
 PRODUCTS = _names("addbmm addmm addmv baddbmm bmm dot mm mv vdot")
 
