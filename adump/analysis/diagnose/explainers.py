@@ -109,6 +109,7 @@ STAGES = (
             *_call(reads.layouts),
         )
     ),
+    Stage(_call(reads.missing_offsets)),
     Stage(
         (
             *_call(integers.misread),

@@ -182,6 +182,11 @@ def indices(call: Call) -> Iterator[Hypothesis[Call]]:
             yield _along(axes, *remap)
 
 
+def missing_offsets(call: Call) -> Iterator[Hypothesis[Call]]:
+    """The commonest of those, which are worth trying early when the reference is slow."""
+    return (found for found in indices(call) if "offset is missing" in found.text)
+
+
 def tile_steps(call: Call) -> Iterator[Hypothesis[Call]]:
     """A pointer that moves from tile to tile by the wrong stride, and rows that start too early."""
     for group in call.groups():
