@@ -1,0 +1,180 @@
+"""Turning a launch and its live tensors into records. Their data is stored on the way."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from adump.builders.holding import described
+from adump.builders.launch import Launch
+from adump.builders.settings import Mode, Settings, Sides
+from adump.model import adapters, values
+from adump.model.digests import small_digest
+from adump.model.dtypes import DType
+from adump.model.info import Keep, TensorInfo
+from adump.model.limits import MAX_RANK
+from adump.model.records import Status, TensorType
+from adump.model.tensor import Tensor
+from adump.storage.container import BudgetSpent
+from adump.storage.records import Begin, End, TensorRecord
+from adump.storage.writer import Writer, describe_storage
+
+# Looking up an enum's member, or one of NumPy's, is slow enough to show on the capture path.
+_DATA, _SHAPE = Keep.DATA, Keep.SHAPE
+_OK, _WORKSPACE, _ARRAY = Status.OK, TensorType.WORKSPACE, np.ndarray
+_LEAST_FIRST = [Keep.SHAPE, Keep.DIGEST, Keep.STATISTICS, Keep.DATA]
+
+
+class Encoder:
+    def __init__(self, writer: Writer, settings: Settings) -> None:
+        self._writer = writer
+        most = Keep.STATISTICS if settings.mode is Mode.STATISTICS else Keep.DATA
+        self._keep_inputs = Keep.DIGEST if settings.tensors is Sides.OUTPUTS else most
+        self._keep_outputs = Keep.DIGEST if settings.tensors is Sides.INPUTS else most
+        # Small contiguous arrays of these dtypes take the fast path, unless `max_bytes` is set.
+        self._plain: dict[DType, str] = {}
+        self._store_small = writer.blobs.store_small
+        self._small_limit = writer.blobs.small_limit if settings.max_bytes is None else 0
+
+    def begin(self, launch: Launch, tensors: Sequence[TensorInfo], index: int) -> Begin:
+        info, slots, saved, inputs = launch.info, [0, 0, 0], [], []
+        for tensor in tensors:
+            role = tensor.type
+            record = self._tensor(tensor, slots[role], _SHAPE if role else self._keep_inputs)
+            slots[role] += 1
+            saved.append(record)
+            if not role:
+                inputs.append(record)
+        begin = Begin(
+            index,
+            info.type,
+            info.name,
+            saved,
+            launch.start,
+            launch.step,
+            launch.parent.index if launch.parent else None,
+            info.task,
+            info.aging,
+            launch.thread,
+            launch.call_site,
+            None,
+            dict(info.additional_info) if info.additional_info else None,
+            launch.device_infos,
+        )
+        if info.arguments:
+            begin.arguments = values.encode_all(info.arguments)
+            begin.notes = tuple(
+                f"argument {name!r} was not stored: {data['$opaque']}"
+                for name, data in begin.arguments.items()
+                if type(data) is dict and "$opaque" in data
+            )
+        if details := info.details:
+            begin.module, begin.precision = details.module, details.precision
+            begin.context = values.encode_all(details.context or {}) or None
+            begin.notes += details.notes
+        launch.saved = inputs
+        if slots[_WORKSPACE]:
+            launch.has_scratch = True
+        return begin
+
+    def end(self, launch: Launch, tensors: Sequence[TensorInfo], stopped: bool) -> End:
+        """Once the capture has `stopped`, outputs are only described."""
+        assert launch.index is not None
+        keep = _SHAPE if stopped else self._keep_outputs
+        slots, saved = [0, 0, 0], []
+        for position, tensor in enumerate(tensors):
+            role = tensor.type
+            slot = slots[role]
+            slots[role] = slot + 1
+            if role:
+                record = self._tensor(tensor, slot, keep)
+                record.poisoned = position in launch.poisoned
+                saved.append(record)
+                continue
+            before, value = launch.saved[slot], tensor.tensor
+            small = type(value) is _ARRAY and value.nbytes < self._small_limit
+            if small and not before.strides and small_digest(value.tobytes()) == before.digest:
+                continue
+            only_shown = tensor.details is not None and tensor.details.keep is Keep.DIGEST  # a view
+            if before.digest and not (stopped or only_shown):
+                # Storing unchanged data costs a digest and no space, if it was stored before.
+                again = _DATA if keep is self._keep_inputs is _DATA else Keep.DIGEST
+                record = self._tensor(tensor, slot, again)
+                if record.digest != before.digest:
+                    saved.append(record if again is keep else self._tensor(tensor, slot, keep))
+        end = End(launch.index, saved, launch.end, _OK, None, (), launch.notes)
+        if launch.unstored:
+            end.unstored = launch.unstored
+            end.notes += tuple(f"a result was not stored: {part}" for part in launch.unstored)
+        if launch.exception:
+            end.status, end.exception = Status.FAILED, launch.exception
+            end.device_infos = launch.buffers_after()
+        return end
+
+    def workspaces(self, tensors: Iterable[TensorInfo], stopped: bool) -> list[TensorRecord]:
+        keep = _SHAPE if stopped else self._keep_outputs
+        found = (info for info in tensors if info.type is _WORKSPACE)
+        return [self._tensor(info, slot, keep) for slot, info in enumerate(found)]
+
+    def _tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:
+        value = info.tensor
+        if (
+            type(value) is _ARRAY
+            and (name := self._plain.get(value.dtype))
+            and info.details is None
+            and (keep is _SHAPE or (keep is _DATA and value.nbytes < self._small_limit))
+            and value.flags.c_contiguous
+            and value.ndim <= MAX_RANK
+        ):
+            record = TensorRecord(
+                info.type, slot, name, value.shape, info.name, info.address_type, info.args_offset
+            )
+            if keep is _DATA:
+                self._store_small(record, value.tobytes())
+            return record
+        try:
+            return self._any_tensor(info, slot, keep)
+        except (OSError, BudgetSpent):
+            raise
+        except Exception as error:  # a framework may raise anything about a tensor of its own
+            return self._any_tensor(described(info, f"not stored: {error}"), slot, _SHAPE)
+
+    def _any_tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:
+        value, details = info.tensor, info.details
+        keep = min(keep, details.keep, key=_LEAST_FIRST.index) if details else keep
+        memory_strides = None
+        if isinstance(value, Tensor):
+            tensor = value.stored or value
+        elif keep is _SHAPE:
+            tensor = described(info, "").tensor
+        else:
+            array = adapters.to_numpy(value)
+            tensor = Tensor.of(array, device=adapters.adapter_for(value).describe(value)[2])
+            memory_strides = None if array.flags.c_contiguous else array.strides
+            if not tensor.big_endian:
+                self._plain[array.dtype] = tensor.dtype_name
+        record = TensorRecord(
+            info.type,
+            slot,
+            tensor.dtype_name,
+            tensor.shape,
+            info.name,
+            info.address_type,
+            info.args_offset,
+            memory_strides=memory_strides,
+            device=tensor.device,
+            layout=tensor.layout,
+            note=tensor.note,
+        )
+        if details:
+            record.axes, record.batch = details.axes, details.batch
+            record.layout = details.layout or record.layout
+            record.attrs = values.encode_all(details.attrs or {}) or None
+            record.device = details.device or record.device
+            record.note = record.note or details.note
+        if keep is _DATA and tensor.has_data:
+            self._writer.store(record, tensor)
+        elif keep is not _SHAPE:
+            describe_storage(record, tensor)
+            record.digest = tensor.content_digest()
+            record.statistics = tensor.statistics() if keep is Keep.STATISTICS else None
+        return record
