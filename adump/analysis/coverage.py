@@ -11,6 +11,7 @@ from adump.analysis.schedule.replicas import NO_MAJORITY
 from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.model.dump import Dump
 from adump.model.errors import Caveat
+from adump.storage.unrecorded import read as read_unrecorded
 
 _LAST_OPERATORS = 8  # those whose data is searched for NaN even if equal digests skipped it
 
@@ -51,6 +52,14 @@ def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]
         )
         for first in nonfinite.firsts(dump, list(search.sightings(dump.ops)))
     ]
+
+
+def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:
+    """What the captures say that they missed. With two dumps, each entry names its own."""
+    for dump in dumps:
+        where = f" (in {dump.path})" if len(dumps) > 1 else ""
+        for part in dump.parts():
+            yield from (what + where for what in read_unrecorded(part.metadata))
 
 
 def unchecked_types(ops: Sequence[OpResult]) -> Counter[str]:

@@ -96,6 +96,7 @@ def diff(
             job=job,
             left_out=[str(dump.path / name) for dump in dumps for name in dump.left_out],
             first_nonfinite=coverage.first_nonfinite(dumps[0], ops),
+            unrecorded=list(dict.fromkeys(coverage.unrecorded(dumps))),
         )
         diagnose_faults(runner, job, result.faults)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]

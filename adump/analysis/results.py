@@ -30,6 +30,7 @@ class DiffResult:
     job: Job | None = field(default=None, compare=False)  # for pictures, which read the data again
     left_out: Sequence[str] = ()  # files in a dump's folder that were not read
     first_nonfinite: Sequence[FirstNonfinite] = ()  # the first infinity or NaN, and the first NaN
+    unrecorded: Sequence[str] = ()  # what a run did that its capture could not record
 
     @property
     def counts(self) -> dict[Verdict, int]:
@@ -66,9 +67,10 @@ class DiffResult:
             return 1
         if self.errors or not counts[Verdict.MATCH]:
             return 2
-        unproved = self.left_out or any(
+        unchecked = any(
             (op.verdict is Verdict.UNCHECKED and op.computes) or op.on_statistics for op in self.ops
         )
+        unproved = unchecked or self.left_out or self.unrecorded
         return int(bool(counts[Verdict.UNMATCHED] or self.problems or (self.strict and unproved)))
 
     @property
@@ -92,6 +94,7 @@ class DiffResult:
         columns = ["index", "type", "name", "verdict", "reason", "where", "explanation"]
         frame = replace(self, ops=shown[: notebook.ROWS]).to_frame()[columns]
         lines = [repr(self)[1:-1], *self.problems[:5], *self.errors[:5], *self.notes]
+        lines += [f"not recorded: {what}" for what in self.unrecorded[:5]]
         return notebook.table(lines, frame, len(self.ops))
 
     def __repr__(self) -> str:

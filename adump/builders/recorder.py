@@ -24,7 +24,7 @@ from adump.model import adapters, poison
 from adump.model.errors import AdumpError, invalid, warn
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
-from adump.model.validation import integer
+from adump.model.validation import integer, text
 from adump.storage.writer import Writer
 
 
@@ -103,6 +103,15 @@ class Recorder:
         """Add to the dump's metadata."""
         if self._sink:
             self._sink.annotate(facts)
+
+    def unrecorded(self, what: str) -> None:
+        """Say in the dump that `what`, such as "operators inside a CUDA graph", was not recorded.
+
+        A diff shows it, and fails under `strict`. A repeated text is written once.
+        """
+        self._reopen_if_forked()
+        if self._sink:
+            self._sink.unrecorded(text("what was not recorded", what))
 
     def flush(self) -> None:
         """Write what the flight recorder holds. In other modes this does nothing."""

@@ -12,6 +12,7 @@ from adump.model import values
 from adump.model.errors import warn
 from adump.model.info import TensorInfo
 from adump.model.records import DeviceInfo, ExceptionInfo, Status
+from adump.storage import unrecorded
 from adump.storage.container import BudgetSpent
 from adump.storage.log import RecordTooLarge
 from adump.storage.records import Begin, End, Report
@@ -26,6 +27,7 @@ class Sink:
         self._lock = threading.RLock()
         self._max_bytes = settings.max_bytes
         self._encoder = Encoder(writer, settings)
+        self._unrecorded: list[str] = []
 
     def begin(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
         if not self.stopped:
@@ -55,6 +57,13 @@ class Sink:
     def annotate(self, facts: Mapping[str, Any]) -> None:
         if not self.stopped:
             self._guarded(self.writer.annotate, facts)
+
+    def unrecorded(self, what: str) -> None:
+        with self._lock:
+            entries = unrecorded.extended(self._unrecorded, what)
+            if entries != self._unrecorded:
+                self._unrecorded = entries
+                self.annotate({unrecorded.KEY: entries})
 
     def close(self) -> None:
         with self._lock:

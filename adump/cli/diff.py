@@ -24,7 +24,7 @@ from adump.cli import options
 @click.option("--rtol", type=float, help="A relative tolerance, replacing the automatic one.")
 @click.option("--atol", type=float, help="An absolute tolerance, replacing the automatic one.")
 @click.option("--rules", type=options.PATH, help="A TOML file: pairs, tolerances, ignored names.")
-@click.option("--strict", is_flag=True, help="Fail if any operator's data went unchecked.")
+@click.option("--strict", is_flag=True, help="Fail if anything went unchecked or unrecorded.")
 @click.option("--across-ranks", is_flag=True, help="Find the rank that differs from the others.")
 @click.option("--metrics", is_flag=True, help="Add the slower metrics to --json and --csv.")
 @click.option("--all", "everything", is_flag=True, help="List every operator.")
@@ -73,7 +73,8 @@ def diff(
         click.echo(formats.to_json(diff_view.diff_data(result)))
     elif as_csv:
         options.echo(formats.to_csv([op.row() for op in result.ops]).splitlines())
-        for remark in (*result.problems, *result.notes):
+        missed = (f"not recorded: {what}" for what in result.unrecorded)
+        for remark in (*result.problems, *missed, *result.notes):
             click.echo(f"adump: warning: {safe(remark)}", err=True)
     else:
         options.echo(diff_view.diff_lines(result, everything))

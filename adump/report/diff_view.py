@@ -69,6 +69,9 @@ def _limits(result: DiffResult) -> str:
             said.append(f"{count:,} of the tensors compared {words}")
     if result.left_out:
         said.append(f"Not read: {plural(len(result.left_out), 'file')}")
+    if missed := result.unrecorded:
+        more = f", and {len(missed) - 1:,} more" if len(missed) > 1 else ""
+        said.append(f"Not recorded: {missed[0]}{more}")
     said += [f"T{str(first)[1:]}" for first in result.first_nonfinite]
     return "".join(f". {sentence}" for sentence in said)
 
@@ -237,6 +240,7 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
         ("problem", result.problems),
         ("error", result.errors),
         ("not read", result.left_out),
+        ("unrecorded", result.unrecorded),
         ("non-finite", [*map(str, result.first_nonfinite)] if result.exit_code else []),
         ("note", result.notes),
     ):
@@ -279,6 +283,7 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
         "unchecked_types": coverage.unchecked_types(result.ops),
         "skipped_for_digests": coverage.skipped_for_digests(result.ops),
         "left_out": result.left_out,
+        "unrecorded": result.unrecorded,
         "first_nonfinite": result.first_nonfinite,
         "ops": [*map(operator, result.ops)],
     }
