@@ -30,6 +30,8 @@ def capture(
     types: str | Iterable[str] | None = None,
     steps: str | int | Iterable[int] | None = None,
     ranks: str | int | Iterable[int] | None = None,
+    train_steps: str | int | Iterable[int] | None = None,
+    tokens: str | int | Iterable[int] | None = None,
     tensors: str = "all",
     poison: bool = False,
     sync: bool = False,
@@ -44,7 +46,8 @@ def capture(
     the bytes that the flight recorder and the exception registry each keep alive. `names`, `types`,
     `steps` and `ranks` choose the operators to record, and `tensors` ("inputs" or "outputs") whose
     data to keep. `torch=True` records every PyTorch operator, and `torch="modules"` every module
-    call. `frameworks` names plug-in frameworks to record as well. docs/capture.md has the details.
+    call; `train_steps` and `tokens` then choose among the steps that capture finds by itself.
+    `frameworks` names plug-in frameworks to record as well. docs/capture.md has the details.
     """
     chosen = member("mode", mode or (Mode.FULL if last is None else Mode.FLIGHT), Mode)
     if last is not None and chosen is not Mode.FLIGHT:
@@ -66,9 +69,13 @@ def capture(
         sync=bool(sync),
         max_bytes=None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         rank=integer("rank", rank, 0, 2**31),
+        train_steps=None if train_steps is None else Numbers("train_steps", train_steps),
+        tokens=None if tokens is None else Numbers("tokens", tokens),
     )
     if torch not in list(_TORCH):
         raise invalid("torch", torch, 'True, False or "modules"')
+    if not torch and (settings.train_steps or settings.tokens):
+        raise AdumpError("training steps and tokens are found only with --torch (torch=True)")
     hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # before a file is made
     recorder = Recorder(settings)
     for target in hooks:

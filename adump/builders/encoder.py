@@ -15,7 +15,7 @@ from adump.model.limits import MAX_RANK
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 from adump.storage.container import BudgetSpent
-from adump.storage.records import Begin, End, TensorRecord
+from adump.storage.records import Begin, End, Marker, TensorRecord
 from adump.storage.writer import Writer, describe_storage
 
 # Looking up an enum's member, or one of NumPy's, is slow enough to show on the capture path.
@@ -109,6 +109,13 @@ class Encoder:
             end.status, end.exception = Status.FAILED, launch.exception
             end.device_infos = launch.buffers_after()
         return end
+
+    def marker(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]], op: int) -> Marker:
+        """Complete a marker with the `tensors`, each in its slot, before operator `op`."""
+        full = self._keep_inputs is self._keep_outputs is _DATA
+        marker.op = op
+        marker.tensors = [self._tensor(*slot, _DATA if full else Keep.DIGEST) for slot in tensors]
+        return marker
 
     def workspaces(self, tensors: Iterable[TensorInfo], stopped: bool) -> list[TensorRecord]:
         keep = _SHAPE if stopped else self._keep_outputs

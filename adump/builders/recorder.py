@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, Self
 from adump.builders import active, environment
 from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.flight import FlightRecorder
+from adump.builders.following import Follower
 from adump.builders.launch import READ_LATE, Launch, call_site, exception_info
 from adump.builders.settings import Mode, Settings
 from adump.builders.sink import Sink
@@ -25,6 +26,7 @@ from adump.model.errors import AdumpError, invalid, warn
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
 from adump.model.validation import integer, text
+from adump.storage.records import Marker
 from adump.storage.writer import Writer
 
 
@@ -34,6 +36,7 @@ class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.hooks = contextlib.ExitStack()  # frameworks' hooks, removed on closing
+        self.follower: Follower | None = None
         self._filtered = bool(settings.filters())
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
@@ -94,10 +97,26 @@ class Recorder:
         """Whether the filters accept this operator. Rejections are counted for a later warning."""
         if not self._filtered:
             return True
-        step = self._step if step is None else step
-        if excluding := tuple(self.settings.excluding(op_type, name, step)):
+        if excluding := self.excluding(op_type, name, step):
             self._excluded[excluding] += 1
         return not excluding
+
+    def excluding(self, op_type: str, name: str, step: int | None = None) -> tuple[str, ...]:
+        """The filters that exclude such an operator, if it runs now."""
+        own = self.settings.excluding(op_type, name, self._step if step is None else step)
+        return (*own, *(self.follower.excluding() if self.follower else ()))
+
+    @property
+    def position(self) -> int:
+        """How many operators the dump has so far."""
+        return self._sink.writer.count if self._sink else 0
+
+    def mark(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]] = ()) -> None:
+        """Write a record between the operators, in the modes that write them as they run."""
+        if self._direct:
+            self._reopen_if_forked()
+            if self._sink:
+                self._sink.mark(marker, tensors)
 
     def annotate(self, facts: Mapping[str, Any]) -> None:
         """Add to the dump's metadata."""
@@ -208,6 +227,8 @@ class Recorder:
 
     def _entered(self, launch: Launch) -> None:
         self._start(launch)
+        if self.follower:
+            self.follower.entered(launch)
         info, sink = launch.info, self._sink
         wanted = not self._filtered or self.wants(info.type, info.name, launch.step)
         if sink is None or sink.stopped or self._closed:
@@ -228,6 +249,8 @@ class Recorder:
 
     def _left(self, launch: Launch, error: BaseException | None) -> None:
         launch.end = time.time_ns()
+        if self.follower:
+            self.follower.left(launch)
         if launch.token is not None and (sink := self._sink):
             try:
                 self._innermost.reset(launch.token)

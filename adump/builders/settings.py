@@ -38,10 +38,13 @@ class Settings:
     sync: bool
     max_bytes: int | None
     rank: int
+    train_steps: Numbers | None = None  # `Recorder.follower` applies these two
+    tokens: Numbers | None = None
 
     def filters(self) -> dict[str, str]:
         """The filters in force, as text."""
         given = {"names": self.names, "types": self.types, "steps": self.steps, "ranks": self.ranks}
+        given |= {"train_steps": self.train_steps, "tokens": self.tokens}
         return {name: str(chosen) for name, chosen in given.items() if chosen is not None}
 
     def excluding(self, op_type: str, name: str, step: int) -> Iterable[str]:

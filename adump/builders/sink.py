@@ -15,7 +15,7 @@ from adump.model.records import DeviceInfo, ExceptionInfo, Status
 from adump.storage import unrecorded
 from adump.storage.container import BudgetSpent
 from adump.storage.log import RecordTooLarge
-from adump.storage.records import Begin, End, Report
+from adump.storage.records import Begin, End, Marker, Report
 from adump.storage.writer import Writer
 
 
@@ -53,6 +53,13 @@ class Sink:
             self._append(Report(index, saved, None, Status.FAILED, exception, device_infos, notes))
 
         self._guarded(write)
+
+    def mark(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]]) -> None:
+        def write() -> None:
+            self.writer.append(self._encoder.marker(marker, tensors, self.writer.count))
+
+        if not self.stopped:
+            self._guarded(write)
 
     def annotate(self, facts: Mapping[str, Any]) -> None:
         if not self.stopped:

@@ -50,6 +50,8 @@ class _RunCommand(click.Command):
 @options.name_option
 @options.type_option
 @click.option("--step", "steps", help="Only these steps, such as '0|5|10-20'.")
+@click.option("--train-step", "train_steps", help="PyTorch: only these training steps.")
+@click.option("--token", "tokens", help="PyTorch: only the work on these generated tokens.")
 @click.option("--rank", "ranks", help="Only these ranks; each process reads its rank from $RANK.")
 @click.option(
     "--tensors",

@@ -1,51 +1,59 @@
 """`Dump`: the recorded operators of a run, whatever format they were read from."""
 
+import bisect
+import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, overload
 
 from adump.model import notebook
 from adump.model.errors import AdumpError, suggestion
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
+from adump.model.structure import ModuleCall, Step
 from adump.model.tensor import Tensor
 
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 
 _MOST_SEARCHED = 10_000  # operators whose names are searched for a near match
 _MOST_LISTED = 8  # indices in an error message
 
 
-class Operators(Sequence[Operator]):
-    """Operators that are read when asked for, so that a dump may hold millions."""
+class LazySequence(Sequence[T]):
+    """Items that are read when asked for, so that a dump may hold millions."""
 
-    def __init__(self, count: int, load: Callable[[int], Operator]) -> None:
+    def __init__(self, count: int, load: Callable[[int], T], noun: str = "operator") -> None:
         self._count = count
         self._load = load
+        self._noun = noun
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Operator]:
+    def __iter__(self) -> Iterator[T]:
         return map(self._load, range(self._count))
 
     @overload
-    def __getitem__(self, key: int) -> Operator: ...
+    def __getitem__(self, key: int) -> T: ...
     @overload
-    def __getitem__(self, key: slice) -> list[Operator]: ...
-    def __getitem__(self, key: int | slice) -> Operator | list[Operator]:
+    def __getitem__(self, key: slice) -> list[T]: ...
+    def __getitem__(self, key: int | slice) -> T | list[T]:
         if isinstance(key, slice):
             return [self._load(index) for index in range(self._count)[key]]
         if not -self._count <= operator.index(key) < self._count:
-            raise IndexError(f"no operator {key}: the dump has {self._count}")
+            raise IndexError(f"no {self._noun} {key}: the dump has {self._count}")
         return self._load(int(key) % self._count)
 
     def __repr__(self) -> str:
-        return f"<{self._count} operators>"
+        return f"<{self._count} {self._noun}s>"
+
+
+Operators = LazySequence[Operator]
 
 
 def numbered(ops: Sequence[Operator], start: int = 0) -> list[Operator]:
@@ -72,6 +80,14 @@ def numbered(ops: Sequence[Operator], start: int = 0) -> list[Operator]:
             )
         )
     return found
+
+
+def _starts(lengths: Iterable[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]
+
+
+def _shifted(ops: range, by: int) -> range:
+    return range(ops.start + by, ops.stop + by)
 
 
 class Use(NamedTuple):
@@ -115,6 +131,59 @@ class Dump:
     def parts(self) -> Sequence["Dump"]:
         """The dumps that this one is made of: one for each rank of a run, or just itself."""
         return [self]
+
+    def placed_parts(self) -> list[tuple["Dump", int]]:
+        """The other dumps that this one is made of, each with the index of its first operator."""
+        parts = [part for part in self.parts() if part is not self]
+        return list(zip(parts, _starts(len(part.ops) for part in parts), strict=False))
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        """The training steps and generated tokens that capture found."""
+        return [
+            replace(step, ops=_shifted(step.ops, start), rank=part.metadata.get("rank"))
+            for part, start in self.placed_parts()
+            for step in part.steps
+        ]
+
+    @property
+    def modules(self) -> Sequence[ModuleCall]:
+        """The module calls around the operators, in the order in which they began."""
+        parts = self.placed_parts()
+        firsts = _starts(len(part.modules) for part, _ in parts)
+
+        def load(index: int) -> ModuleCall:
+            at = bisect.bisect_right(firsts, index) - 1
+            (part, start), first = parts[at], firsts[at]
+            call = part.modules[index - first]
+            return replace(
+                call,
+                index=index,
+                ops=_shifted(call.ops, start),
+                parent=None if call.parent is None else first + call.parent,
+                forward=None if call.forward is None else first + call.forward,
+                rank=part.metadata.get("rank"),
+            )
+
+        return LazySequence(firsts[-1], load, "module call")
+
+    def modules_around(self, op: Operator) -> list[ModuleCall]:
+        """The module calls that an operator ran inside, the outermost first."""
+        first = 0
+        for part, start in self.placed_parts():
+            if op.index < start + len(part.ops):
+                inside = part.modules_around(replace(op, index=op.index - start))
+                return [self.modules[first + call.index] for call in inside]
+            first += len(part.modules)
+        return []
+
+    def sharing(self, buffers: Collection[int], near: int) -> Iterable[int]:
+        """In order, the operators of `near`'s rank that may have a tensor in these buffers."""
+        for part, start in self.placed_parts():
+            if near < start + len(part.ops):
+                return [start + index for index in part.sharing(buffers, near - start)]
+        rank = self.ops[near].rank
+        return (op.index for op in self.ops if op.rank == rank)
 
     def named(self, name: str) -> list[int]:
         """The indices of the operators that have this name."""

@@ -41,6 +41,8 @@ class Operator:
     notes: tuple[str, ...] = ()
     damage: str = ""  # why part of this operator could not be read
     unstored: tuple[str, ...] = ()  # the parts of its result that are neither arrays nor numbers
+    train_step: int | None = None  # as capture found it; `step` is set by the program
+    token: int | None = None  # the generated token that it worked on
 
     @property
     def traits(self) -> Traits:

@@ -5,11 +5,16 @@ The dump format stores these by their field names, so fields may be added but ne
 
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from typing import Annotated
+
+import msgspec
 
 from adump.model import codes
 from adump.model.validation import uint32
 
 NO_ID = 0xFFFFFFFF
+
+Offset = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class TensorType(IntEnum):
@@ -124,6 +129,19 @@ class Layout:
     shape: tuple[int, ...]
     axes: str = ""
     groups: int = 1
+
+
+class Place(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a tensor lay in the program's memory. A call's tensors of one `buffer` share memory.
+
+    Where capture follows all writes, `version` counts those that the buffer has had, and the
+    buffer's number holds for the whole run. The tensor with `written` set made that version.
+    """
+
+    buffer: Offset
+    offset: Offset = 0  # of its first element, in bytes
+    version: Offset | None = None
+    written: bool = False
 
 
 @dataclass(frozen=True, slots=True)

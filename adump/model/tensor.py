@@ -12,7 +12,7 @@ from adump.model import adapters, digests, dtypes
 from adump.model.blocks import Box, Shape, boxes, c_strides, memory_order, whole
 from adump.model.dtypes import Array, DType
 from adump.model.errors import AdumpError
-from adump.model.records import AddressType, Batch, Layout, Statistics, TensorType
+from adump.model.records import AddressType, Batch, Layout, Place, Statistics, TensorType
 from adump.model.sources import ArraySource, Source, StridedSource
 from adump.model.statistics import measure
 
@@ -44,6 +44,9 @@ class Tensor:
     poisoned: bool = False
     note: str = ""
     after: "Tensor | None" = None  # an input as the kernel left it, if it changed it
+    place: Place | None = None
+    variable: str = ""  # the parameter, buffer, gradient or optimizer state that it is, or views
+    surroundings: "Tensor | None" = None  # the bytes from its lowest address on, with its gaps
 
     @classmethod
     def of(cls, value: Any, **fields: Any) -> "Tensor":
@@ -74,6 +77,11 @@ class Tensor:
     @property
     def label(self) -> str:
         return f"{self.type.word} {self.index}"
+
+    @property
+    def title(self) -> str:
+        """The label, after the variable's name if it has one."""
+        return f"{self.variable} ({self.label})" if self.variable else self.label
 
     @property
     def signature(self) -> str:

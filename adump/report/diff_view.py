@@ -108,9 +108,10 @@ def title(op: OpResult) -> str:
     return f"{where}  {op.name}  {op.type}" + f"  ({', '.join(facts)})" * bool(facts)
 
 
-def tensor_fields(tensor: TensorResult) -> Iterator[tuple[str, str]]:
+def tensor_fields(tensor: TensorResult, variable: str = "") -> Iterator[tuple[str, str]]:
     found, diagnosis = tensor.comparison, tensor.diagnosis
-    yield tensor.label, f"{tensor.dtype} {list(tensor.shape)}   {found.reason}"
+    named = f"{variable}  " if variable else ""
+    yield tensor.label, f"{named}{tensor.dtype} {list(tensor.shape)}   {found.reason}"
     if diagnosis:
         yield "where", diagnosis.where
         if diagnosis.messages:
@@ -135,13 +136,16 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
         yield "exception" if op.exception else "cause", op.reason
     for tensor in op.results:
         if not tensor.comparison.passed and tensor.comparison.basis is not Basis.NOTHING:
-            yield from tensor_fields(tensor)
+            yield from tensor_fields(tensor, op.variables.get(tensor.label, ""))
     if op.paired_by and op.verdict is not Verdict.FAILED:
         partner = f"expected op {op.expected_index}, paired by {op.paired_by}"
         own = "its reference, on its own inputs; it differs from " * (
             op.against is Against.REFERENCE
         )
         yield "against", own + partner
+    if read := [f"{name} ({at})" for at, name in op.variables.items() if at.startswith("input")]:
+        more = f" and {len(read) - _LISTED:,} more" if len(read) > _LISTED else ""
+        yield "reads", ", ".join(read[:_LISTED]) + more
     if op.module:
         yield "module", op.module
     if op.call_site:
@@ -267,6 +271,7 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
             "against": op.against,
             "origin": op.origin,
             "call_site": op.call_site,
+            "variables": op.variables,
         }
         more |= {"rule": op.rule, "cause": op.cause and type(op.cause).__name__}
         return {**op.row(), **more, "notes": op.notes, "results": [*map(tensor, op.results)]}

@@ -120,7 +120,7 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
                 if use:
                     name = dump.ops[use.op].name
                     producer = f"op {use.op + offset}  {name}  ({use.type.word} {use.slot})"
-                details["inputs"].append((tensor.label, tensor.name, tensor.signature, producer))
+                details["inputs"].append((tensor.title, tensor.name, tensor.signature, producer))
             wrong = [
                 c for c, r in zip(pairs, found.results, strict=False) if r.comparison.mismatched
             ]

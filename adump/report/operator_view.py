@@ -29,6 +29,7 @@ _MOST_WORDS, _MOST_CHANGES = 20, 10  # of a device buffer, in 8-byte words
 _LONGEST_VALUE = 400
 # The JSON has every field of an operator or a tensor but these, which it presents in other forms.
 _HIDDEN = {"arguments", "dtype_name", "source", "stored", "strides", "recorded_statistics"}
+_HIDDEN |= {"place", "surroundings"}
 _OP_FIELDS = [f.name for f in fields(Operator) if f.name not in _HIDDEN] + ["attrs"]
 _TENSOR_FIELDS = [f.name for f in fields(Tensor) if f.name not in {*_HIDDEN, "type"}] + ["has_data"]
 

@@ -10,6 +10,7 @@ from adump.model.errors import DamageError
 from adump.model.operator import Operator
 from adump.model.records import Status
 from adump.model.tensor import Tensor
+from adump.storage import markers
 from adump.storage.outputs import new_file
 from adump.storage.records import Begin, End, TensorRecord
 from adump.storage.writer import Writer
@@ -35,6 +36,7 @@ def write_copy(
                 copier.lost += dump.problems
             for index in range(len(dump.ops)) if indices is None else indices:
                 copier.copy(dump.ops[index], selected=indices is not None)
+            copier.copy_markers(dump)
             reasons = [f"it was copied from a damaged dump: {lost}" for lost in copier.lost[:1]]
             if dump.incomplete and (indices is None or (dump.stopped and copier.unfinished)):
                 was_live = dump.incomplete.replace("it is still", "it was copied while still")
@@ -63,7 +65,7 @@ class _Copier:
 
     def copy(self, op: Operator, selected: bool) -> None:
         index = self._new_index[op.index] = self.writer.count
-        notes = op.notes
+        notes, owner = op.notes, f"op {op.index}"
         if op.damage:
             self.lost.append(f"op {op.index}: {op.damage}")
             notes += (op.damage,)
@@ -73,7 +75,7 @@ class _Copier:
             Begin,
             op,
             op=index,
-            tensors=[self._tensor(op, tensor) for tensor in op.inputs],
+            tensors=[self._tensor(owner, tensor) for tensor in op.inputs],
             time=op.start_ns,
             parent=None if op.parent is None else self._new_index.get(op.parent),
             arguments=values.encode_all(op.arguments) or None,
@@ -84,15 +86,19 @@ class _Copier:
         results = (*op.outputs, *op.workspaces)
         if op.status is Status.UNFINISHED:
             self.unfinished = True
-            begin.tensors += (self._tensor(op, tensor) for tensor in results)
+            begin.tensors += (self._tensor(owner, tensor) for tensor in results)
         self.writer.append(begin)
         if op.status is not Status.UNFINISHED:
-            tensors = [self._tensor(op, tensor) for tensor in (*results, *op.changed_inputs)]
+            tensors = [self._tensor(owner, tensor) for tensor in (*results, *op.changed_inputs)]
             self.writer.append(
                 End(index, tensors, op.end_ns, op.status, op.exception, unstored=op.unstored)
             )
 
-    def _tensor(self, op: Operator, tensor: Tensor) -> TensorRecord:
+    def copy_markers(self, dump: Dump) -> None:
+        for marker in markers.copies(dump, sorted(self._new_index), self._tensor):
+            self.writer.append(marker)
+
+    def _tensor(self, owner: str, tensor: Tensor) -> TensorRecord:
         stored = tensor.stored or tensor
         record = _record(
             TensorRecord,
@@ -105,11 +111,12 @@ class _Copier:
             big_endian=stored.big_endian,
             statistics=tensor.recorded_statistics,
             attrs=values.encode_all(tensor.attrs) or None,
+            surroundings=tensor.surroundings and self._tensor(owner, tensor.surroundings),
         )
         try:
             if stored.has_data:
                 self.writer.store(record, stored)
         except DamageError:
-            self.lost.append(f"op {op.index}: {tensor.label} is damaged")
+            self.lost.append(f"{owner}: {tensor.label} is damaged")
             record.digest, record.note = "", "its data was damaged in the dump that it came from"
         return record

@@ -25,13 +25,14 @@ class TablePlace(msgspec.Struct):
     checksum: str
 
 
-class Closed(msgspec.Struct):
+class Closed(msgspec.Struct, omit_defaults=True):
     size: Offset
     metadata: Offset
     operators: TablePlace
     tensors: TablePlace
     extents: TablePlace
     structure: str  # the checksum of HDF5's own bytes
+    markers: TablePlace | None = None
 
 
 class Header(msgspec.Struct, omit_defaults=True):

@@ -16,7 +16,7 @@ from adump.model.errors import AdumpError, DamageError
 from adump.model.limits import MAX_RECORD_BYTES
 from adump.storage import records
 from adump.storage.files import InputFile, write_at
-from adump.storage.records import Record
+from adump.storage.records import Marker, Record
 
 if TYPE_CHECKING:
     from adump.storage.container import Container
@@ -57,7 +57,7 @@ class LogWriter:
         self._free += size
         return self._free - size
 
-    def append(self, record: Record) -> int:
+    def append(self, record: Record | Marker) -> int:
         """Write the held data and `record`, and return the frame's address."""
         body = records.encode(record)
         if (size := len(body)) > MAX_RECORD_BYTES:

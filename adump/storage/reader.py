@@ -1,7 +1,7 @@
 """Reading one dump, closed or not, with plain file reads and without the HDF5 library."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,12 @@ from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_ELEMENTS
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.sources import Source, StridedSource
+from adump.model.structure import ModuleCall, Step, StepKind
 from adump.model.tensor import Tensor
 from adump.storage import header, log, tables
 from adump.storage.blobs import BlobReader
 from adump.storage.files import InputFile
+from adump.storage.markers import Markers
 from adump.storage.records import Begin, End, Metadata, TensorRecord
 
 R = TypeVar("R", Begin, End, Metadata)
@@ -45,13 +47,18 @@ class StoredDump(Dump):
             if not closed:
                 raise DamageError("it was never written")
             self.table = tables.read(self.file, tables.OPERATORS, closed.operators)
+            marked = tables.join(tables.MARKERS, tables.Tables().markers())
+            if closed.markers:
+                marked = tables.read(self.file, tables.MARKERS, closed.markers)
             metadata = self._record(closed.metadata, Metadata).values
         except DamageError as error:
             if closed:
                 problems.append(f"the index is damaged, so the log was read instead: {error}")
             self._built = self._build(problems)
             self.table = tables.join(tables.OPERATORS, self._built.operators())
+            marked = tables.join(tables.MARKERS, self._built.markers())
             metadata = self._built.metadata
+        self._markers = Markers(self.file, marked, len(self.table), self._tensor)
         self._size = self.file.size  # read after the table, since a live file keeps growing
         try:
             metadata = values.decode_all(metadata)
@@ -105,6 +112,25 @@ class StoredDump(Dump):
             if role in roles and 0 <= op < len(self.table)
         )
 
+    def sharing(self, buffers: Collection[int], near: int) -> Iterable[int]:
+        table = self._tensor_table
+        if "buffer" not in (table.dtype.names or ()):
+            return ()
+        found = np.unique(table["op"][np.isin(table["buffer"], list(buffers))]).tolist()
+        return [index for index in found if 0 <= index < len(self.table)]
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self._markers.steps
+
+    @property
+    def modules(self) -> Sequence[ModuleCall]:
+        return self._markers.modules()
+
+    def modules_around(self, op: Operator) -> list[ModuleCall]:
+        calls = map(self.modules.__getitem__, self._markers.around(op.index))
+        return [call for call in calls if call.thread == op.thread]
+
     def _record(self, address: int, kind: type[R]) -> R:
         record = log.read_record(self.file, max(address, 0))
         if not isinstance(record, kind):
@@ -135,13 +161,14 @@ class StoredDump(Dump):
         self, index: int, status: Status, begin: Begin, ends: list[End], damage: str
     ) -> Operator:
         slots: tuple[dict[int, Tensor], ...] = ({}, {}, {})
+        owner = f"op {index}"
         for record in begin.tensors:
-            slots[record.role][record.slot] = self._tensor(index, record)
+            slots[record.role][record.slot] = self._tensor(owner, record)
         device_infos = {info.name: info for info in begin.device_infos}
         exception, notes = None, begin.notes
         for end in ends:
             for record in end.tensors:
-                tensor = self._tensor(index, record)
+                tensor = self._tensor(owner, record)
                 before = slots[TensorType.INPUT].get(record.slot)
                 if record.role is TensorType.INPUT and before:
                     tensor = replace(before, after=tensor)
@@ -150,6 +177,10 @@ class StoredDump(Dump):
             exception = end.exception or exception
             notes += end.notes
         inputs, outputs, workspaces = (tuple(by[slot] for slot in sorted(by)) for by in slots)
+        train_step, token = begin.train_step, begin.token
+        if self._markers.steps:
+            train_step = self._markers.step_of(StepKind.TRAINING, index, None)
+            token = self._markers.step_of(StepKind.TOKEN, index, begin.thread)
         return Operator(
             index,
             begin.type,
@@ -177,17 +208,22 @@ class StoredDump(Dump):
             notes=notes,
             damage=damage,
             unstored=ends[0].unstored if ends else (),
+            train_step=train_step,
+            token=token,
         )
 
-    def _tensor(self, op: int, record: TensorRecord) -> Tensor:
+    def _tensor(self, owner: str, record: TensorRecord) -> Tensor:
         if record.strides is not None and len(record.strides) != len(record.shape):
             raise DamageError("a tensor's strides do not fit its shape")
         if record.dtype not in dtypes.ITEMSIZES:
             raise DamageError(f"a tensor has the unknown dtype {record.dtype!r}")
-        return Tensor(
+        around = record.surroundings
+        if around and (around.surroundings or around.dtype != "uint8" or len(around.shape) != 1):
+            raise DamageError("a tensor's surroundings are not plain bytes")
+        tensor = Tensor(
             record.dtype,
             record.shape,
-            None if record.address is None else self._source(op, record),
+            None if record.address is None else self._source(owner, record),
             record.role,
             record.slot,
             record.name,
@@ -205,9 +241,15 @@ class StoredDump(Dump):
             attrs=values.decode_all(record.attrs or {}),
             poisoned=record.poisoned,
             note=record.note,
+            place=record.place,
+            variable=record.variable,
+            surroundings=self._tensor(owner, around) if around else None,
         )
+        if record.place and not record.variable and (name := self._markers.variable(tensor)):
+            return replace(tensor, variable=name)
+        return tensor
 
-    def _source(self, op: int, record: TensorRecord) -> Source:
+    def _source(self, owner: str, record: TensorRecord) -> Source:
         count = size = math.prod(record.shape)
         strides = record.strides or c_strides(record.shape)
         if record.strides:
@@ -221,7 +263,7 @@ class StoredDump(Dump):
             raise DamageError(f"a tensor is broadcast past {MAX_BROADCAST_ELEMENTS:,} elements")
         if math.prod(filter(None, record.shape)) > MAX_ELEMENTS:
             raise DamageError("a tensor has an impossible shape")
-        owner = f"{record.role.word} {record.slot} of op {op}"
+        owner = f"{record.role.word} {record.slot} of {owner}"
         blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)
         if blob.fits(self._size):
             return StridedSource(blob, record.dtype, strides, record.big_endian)

@@ -1,7 +1,8 @@
 """The log's records, as they are on disk. Decoding checks every field's type."""
 
 import json
-from typing import Annotated, Any
+import math
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 
@@ -14,15 +15,18 @@ from adump.model.records import (
     DeviceInfo,
     ExceptionInfo,
     Layout,
+    Place,
     Statistics,
     Status,
     Task,
     TensorType,
 )
+from adump.model.structure import StepKind
 
 Offset = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 Dims = Annotated[tuple[Offset, ...], msgspec.Meta(max_length=MAX_RANK)]
+Figure = float | Literal["nan", "inf", "-inf"]  # JSON has no such numbers
 
 
 class TensorRecord(msgspec.Struct, omit_defaults=True, gc=False):
@@ -48,6 +52,9 @@ class TensorRecord(msgspec.Struct, omit_defaults=True, gc=False):
     attrs: dict[str, Any] | None = None
     poisoned: bool = False
     note: str = ""
+    place: Place | None = None
+    variable: str = ""
+    surroundings: "TensorRecord | None" = None
 
 
 class _Record(msgspec.Struct, omit_defaults=True, gc=False, tag_field="record", tag=str.lower):
@@ -82,6 +89,8 @@ class Begin(_Record):
     precision: str = ""
     context: dict[str, Any] | None = None
     notes: tuple[str, ...] = ()
+    train_step: Offset | None = None  # only where no `Progress` record says it
+    token: Offset | None = None
 
 
 class End(_Record):
@@ -101,7 +110,57 @@ class Report(End):
     """A device exception, which may come before or long after the operator's `End`."""
 
 
-Record = Metadata | Begin | End | Report
+class Marker(_Record, kw_only=True):
+    """A record that stands between operators, and that takes no operator's index."""
+
+    op: Offset = 0  # how many operators began before it
+    tensors: list[TensorRecord] = []
+
+
+class Call(Marker):
+    """A module's call begins. It has the tensors that go in."""
+
+    id: Offset
+    path: str
+    type: str
+    parent: Offset | None = None  # the ids of other calls
+    backward: bool = False
+    forward: Offset | None = None
+    thread: int | None = None
+
+
+class Return(Marker):
+    """A module's call ends. It has the results, and inputs that were not known at its start."""
+
+    id: Offset
+    status: Status = Status.OK
+
+
+class Progress(Marker):
+    """A training step or a generated token. A later record with its id replaces it."""
+
+    id: Offset
+    kind: StepKind
+    number: Offset
+    start: Offset
+    stop: Offset | None = None  # None until it ends
+    loss: Figure | None = None
+    grad_norm: Figure | None = None
+    ids: tuple[Int64, ...] = ()
+    thread: int | None = None
+
+    @staticmethod
+    def figure(value: float | None) -> Figure | None:
+        return value if value is None or math.isfinite(value) else cast(Figure, str(value))
+
+
+class Variables(Marker):
+    """Names for memory that earlier records have without them."""
+
+    names: list[tuple[Offset, Offset, Offset, str]]  # a buffer, a range of its bytes, the name
+
+
+Record = Metadata | Begin | End | Report | Call | Return | Progress | Variables
 
 _ENCODER = msgspec.json.Encoder()
 _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
@@ -109,7 +168,7 @@ _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 # msgspec refuses lone surrogates, which file names and exception texts do contain. The standard
 # library escapes them, at several times the cost, so only such records go through it.
-def encode(record: Record) -> bytes:
+def encode(record: Record | Marker) -> bytes:
     try:
         return _ENCODER.encode(record)
     except UnicodeEncodeError:

@@ -14,7 +14,18 @@ from adump.model.errors import DamageError
 from adump.model.records import Status, TensorType
 from adump.storage.files import InputFile
 from adump.storage.header import USER_BLOCK_BYTES, TablePlace
-from adump.storage.records import Begin, End, Metadata, Record, Report
+from adump.storage.records import (
+    Begin,
+    Call,
+    End,
+    Marker,
+    Metadata,
+    Progress,
+    Record,
+    Report,
+    Return,
+    Variables,
+)
 
 Columns = Mapping[str, str]  # "S" is UTF-8 text, as wide as the table's longest
 
@@ -32,10 +43,14 @@ TENSORS: Columns = {
     "digest": "S32",
     "segment": "<i4",
     "offset": "<u4",
+    "buffer": "<i8",
 }
+MARKERS: Columns = dict.fromkeys(("kind", "id", "op", "address"), "<i8")
+MARKER_KINDS = (Call, Return, Progress, Variables)  # by their number in `kind`
 EXTENTS: Columns = {"address": "<u8", "size": "<u8"}
 OWN_DATASET, NO_DATA = -1, -2  # values of `segment`
 
+_OPTIONAL = ("buffer",)  # a table has such a column only if its `widths` name it
 _LONGEST_TEXT = 128  # bytes; the log has the full text
 _BATCH_ROWS = 1 << 15
 _SMALLEST_FRAME_BYTES = 32  # bounds how many operators can precede an address
@@ -45,6 +60,7 @@ _pack_row = struct.Struct("<qI?q32s").pack
 _ROW_DTYPE = np.dtype(
     [("op", "<i8"), ("form", "<u4"), ("after", "u1"), ("address", "<i8"), ("digest", "S32")]
 )
+_ROW_BYTES = _ROW_DTYPE.itemsize
 _WIDTH = len(_NUMBERS) + 1  # and the status
 _pack_numbers = struct.Struct(f"={_WIDTH}q").pack
 _END_NS, _END, _REPORT, _STATUS = 3, 5, 6, 7
@@ -56,7 +72,8 @@ def cell(text: str) -> bytes:
 
 
 def table_dtype(columns: Columns, widths: Mapping[str, int]) -> DType:
-    return np.dtype([(k, f"S{widths.get(k, 1)}" if v == "S" else v) for k, v in columns.items()])
+    present = ((k, v) for k, v in columns.items() if k in widths or k not in _OPTIONAL)
+    return np.dtype([(k, f"S{widths.get(k, 1)}" if v == "S" else v) for k, v in present])
 
 
 class Tables:
@@ -68,6 +85,8 @@ class Tables:
         self._types: list[bytes] = []
         self._numbers = array("q")
         self._rows = bytearray()
+        self._buffers = array("q")  # pairs of a row's number and its buffer
+        self._markers = array("q")
         self._forms: dict[tuple[Any, ...], int] = {}
         self._cells: dict[str, bytes] = {}
 
@@ -79,6 +98,9 @@ class Tables:
             if isinstance(record, Metadata):
                 tables.metadata.update(record.values)
                 continue
+            if isinstance(record, Marker):
+                tables.add(address, record)
+                continue
             ended = isinstance(record, End)
             repeated = record.op < len(tables._names) and not ended
             if record.op > address // _SMALLEST_FRAME_BYTES or repeated:
@@ -89,8 +111,12 @@ class Tables:
             tables.add(address, record)
         return tables
 
-    def add(self, address: int, record: Begin | End) -> None:
-        """Add the next operator's `Begin`, or an earlier one's `End` or `Report`."""
+    def add(self, address: int, record: Begin | End | Marker) -> None:
+        """Add the next operator's `Begin`, an earlier one's `End` or `Report`, or a marker."""
+        if isinstance(record, Marker):
+            kind_number = MARKER_KINDS.index(type(record))
+            self._markers.extend((kind_number, getattr(record, "id", 0), record.op, address))
+            return
         op, numbers, forms = record.op, self._numbers, self._forms
         time = -1 if record.time is None else record.time
         ended = isinstance(record, End)
@@ -115,6 +141,8 @@ class Tables:
                 key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
                 form = forms.setdefault(key, len(forms))
                 at = NO_DATA if t.address is None else OWN_DATASET if t.compressed else t.address
+                if t.place and t.place.version is not None:
+                    self._buffers.extend((len(self._rows) // _ROW_BYTES, t.place.buffer))
                 self._rows += _pack_row(op, form, ended, at, t.digest.encode("ascii", "replace"))
 
     def operators(self) -> tuple[int, dict[str, int], Iterator[Array]]:
@@ -142,6 +170,9 @@ class Tables:
         described = [_describe(*key) for key in self._forms]
         texts = [name for name, kind in TENSORS.items() if kind == "S"]
         widths = {name: max((len(f[name]) for f in described), default=0) or 1 for name in texts}
+        placed, buffers = np.array(self._buffers, np.int64).reshape(-1, 2).T
+        if len(placed):
+            widths["buffer"] = buffers.itemsize
         forms = np.zeros(len(described), table_dtype(TENSORS, widths))
         for name in (*texts, "role", "slot"):
             forms[name] = [form[name] for form in described]
@@ -159,9 +190,18 @@ class Tables:
             logged = (segment >= 0) & (offset < sizes[segment])
             rows["segment"] = np.where(logged, segment, np.minimum(address, OWN_DATASET))
             rows["offset"] = np.where(logged, offset, 0)
+            if len(placed):
+                here = slice(*np.searchsorted(placed, [start, start + len(part)]))
+                rows["buffer"] = -1
+                rows["buffer"][placed[here] - start] = buffers[here]
             return rows
 
         return len(packed), widths, map(batch, range(0, len(packed), _BATCH_ROWS))
+
+    def markers(self) -> tuple[int, dict[str, int], Iterator[Array]]:
+        """As `operators`."""
+        rows = np.array(self._markers, "<i8").view(table_dtype(MARKERS, {}))
+        return len(rows), {}, iter([rows])
 
 
 def _describe(

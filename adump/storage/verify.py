@@ -1,9 +1,10 @@
 """Checking every checksum of a dump."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from adump.model.dump import Dump
 from adump.model.errors import DamageError
+from adump.model.tensor import Tensor
 from adump.storage import log, tables
 from adump.storage.reader import StoredDump
 
@@ -22,14 +23,23 @@ def _damaged_operators(dump: Dump) -> Iterator[str]:
     for op in dump.ops:
         if op.damage:
             yield f"op {op.index} ({op.name}): {op.damage}"
-        for tensor in (*op.tensors, *op.changed_inputs):
-            if tensor.has_data:
-                try:
-                    for _ in (tensor.stored or tensor).stored_bytes():
-                        pass
-                except DamageError as error:
-                    cause = str(error).rpartition(" is damaged: ")[2]
-                    yield f"op {op.index} ({op.name}): {tensor.label} is damaged: {cause}"
+        around = (tensor.surroundings for tensor in op.inputs if tensor.surroundings)
+        tensors = (*op.tensors, *op.changed_inputs, *around)
+        yield from _damaged_tensors(f"op {op.index} ({op.name})", tensors)
+    for call in dump.modules:
+        owner = f"module call {call.index} ({call.name})"
+        yield from _damaged_tensors(owner, call.inputs + call.outputs)
+
+
+def _damaged_tensors(owner: str, tensors: Iterable[Tensor]) -> Iterator[str]:
+    for tensor in tensors:
+        if tensor.has_data:
+            try:
+                for _ in (tensor.stored or tensor).stored_bytes():
+                    pass
+            except DamageError as error:
+                cause = str(error).rpartition(" is damaged: ")[2]
+                yield f"{owner}: {tensor.label} is damaged: {cause}"
 
 
 def _damaged_structure(dump: StoredDump) -> list[str]:
@@ -44,6 +54,11 @@ def _damaged_structure(dump: StoredDump) -> list[str]:
         tables.read(dump.file, tables.TENSORS, closed.tensors)
     except DamageError as error:
         found.append(f"the tensor table is damaged: {error}")
+    try:
+        if closed.markers:
+            tables.read(dump.file, tables.MARKERS, closed.markers)
+    except DamageError as error:
+        found.append(f"the marker table is damaged: {error}")
     try:
         extents = tables.read(dump.file, tables.EXTENTS, closed.extents).tolist()
         if tables.structure_checksum(dump.file, extents, closed.size) != closed.structure:

@@ -21,11 +21,12 @@ from adump.storage.blobs import BlobWriter
 from adump.storage.container import BudgetSpent, Container
 from adump.storage.files import InputFile, write_at
 from adump.storage.header import Closed, Header, TablePlace
-from adump.storage.records import Begin, End, Metadata, TensorRecord
+from adump.storage.records import Begin, End, Marker, Metadata, TensorRecord
 
 # Generous sizes of a table row, set aside from a budget as records are written.
 _OPERATOR_ROW_BYTES = 330
 _TENSOR_ROW_BYTES = 270
+_MARKER_ROW_BYTES = 32
 
 
 class Writer:
@@ -75,11 +76,11 @@ class Writer:
         shape = tuple(tensor.packed_shape[axis] for axis in tensor.order)
         self.blobs.store(record, shape, tensor.nbytes, tensor.stored_bytes)
 
-    def append(self, record: Begin | End) -> None:
+    def append(self, record: Begin | End | Marker) -> None:
         """Write a record. A `Begin` must carry `count` as its index."""
         begins = type(record) is Begin
         if self._container.max_bytes is not None:
-            self._container.owed += _OPERATOR_ROW_BYTES if begins else 0
+            self._container.owed += _OPERATOR_ROW_BYTES if begins else _MARKER_ROW_BYTES
             self._container.owed += len(record.tensors) * _TENSOR_ROW_BYTES
             if begins and self._container.room < 0:
                 raise BudgetSpent
@@ -129,6 +130,8 @@ class Writer:
         metadata_address = self._log.append(metadata)
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
+        marked = built.markers()
+        markers = self._write_table("markers", tables.MARKERS, *marked) if marked[0] else None
 
         def extents() -> Iterator[Array]:  # lazy, so that the table lists its own extent
             yield np.array(self._container.extents, "<u8")
@@ -139,7 +142,7 @@ class Writer:
         pairs = zip(self._container.extents[::2], self._container.extents[1::2], strict=True)
         size = self._file.size
         structure = tables.structure_checksum(self._file, pairs, size)
-        return Closed(size, metadata_address, operators, tensors, extents_place, structure)
+        return Closed(size, metadata_address, operators, tensors, extents_place, structure, markers)
 
     def _write_table(
         self,

@@ -1,6 +1,7 @@
 """What a diff finds of one operator."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -52,6 +53,7 @@ class OpResult:
     notes: tuple[str, ...] = ()
     rule: str = ""  # the name of the rule that gave the verdict
     cause: Cause | None = None  # what `reason` and `origin` are made from
+    variables: Mapping[str, str] = field(default_factory=dict)  # by the tensors' labels
 
     @property
     def is_culprit(self) -> bool:
