@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, Protocol, cast
@@ -87,7 +87,10 @@ def restored(array: Array, device: str) -> Any:
 
 
 def named_parts(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each leaf of a function's result but None, named by the keys and fields that lead to it."""
+    """Each leaf of a function's result but None, named by the keys and fields that lead to it.
+
+    In a sequence that holds None the name has the position too, as in "[1]".
+    """
     if (
         dataclasses.is_dataclass(result)
         and not isinstance(result, type | Mapping)
@@ -99,10 +102,17 @@ def named_parts(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[s
         for key, item in result.items():
             yield from named_parts(item, f"{name}.{key}" if name else str(key), depth + 1)
     elif isinstance(result, list | tuple) and depth < MAX_NESTING:
-        for item in result:
-            yield from named_parts(item, name, depth + 1)
+        has_gaps = any(item is None for item in result)
+        for at, item in enumerate(result):
+            yield from named_parts(item, f"{name}[{at}]" if has_gaps else name, depth + 1)
     elif result is not None:
         yield name, result
+
+
+def in_other_places(names: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether two results both hold None, and their other parts are not at the same positions."""
+    ours, theirs = ({name for name in side if name.endswith("]")} for side in (names, others))
+    return bool(ours and theirs) and ours != theirs
 
 
 def is_status(part: Any) -> bool:

@@ -73,6 +73,7 @@ class Comparison:
     smallest_tolerance: Tolerance | None = None  # that would pass; None if none would
     costly: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    offset: float | None = None  # the size of the mean error, with the errors' signs kept
 
     def __bool__(self) -> bool:
         return self.passed
@@ -233,6 +234,7 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
         tolerance=tolerance if check.bound is None else None,
         smallest_tolerance=_smallest(check, found, ratio),
         notes=tuple(notes),
+        offset=abs(found.offset) / max(found.pairs, 1),
     )
 
 

@@ -17,7 +17,7 @@ from adump.analysis.compare.elements import ElementCheck
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override
 from adump.kernels.expected import Reference, Unchecked, operator_precision, targets
-from adump.model import dtypes, poison
+from adump.model import adapters, dtypes, poison
 from adump.model.blocks import Box, c_strides
 from adump.model.dtypes import Array, Precision
 from adump.model.errors import Caveat
@@ -89,7 +89,8 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
         raise Unchecked("it computes nothing")
     for tensor in op.inputs if reference.reads_every_input else ():
         if not tensor.has_data and tensor.size:
-            raise Unchecked(f"no data for {tensor.label}" + f": {tensor.note}" * bool(tensor.note))
+            why = f": {tensor.note}" if tensor.note else ""
+            raise Unchecked(f"no data for {tensor.label}{why}")
     if op.results and not any(tensor.has_data for tensor in op.results):
         raise Unchecked(f"no data for {op.results[0].label}")
     pairs = []
@@ -97,7 +98,7 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
     judged = targets(op, expectations)
     for position, (actual, expected) in enumerate(zip(judged, expectations, strict=True)):
         if expected and actual:
-            label = actual.label + " after" * (actual not in op.outputs)
+            label = actual.label if actual in op.outputs else f"{actual.label} after"
             pairs.append(
                 TensorPair(
                     label,
@@ -162,9 +163,11 @@ def _by_name(ours: dict[int, Tensor], theirs: dict[int, Tensor]) -> dict[int, Te
             (other for other in rest if tensor.name and other.name == tensor.name), None
         ):
             found[slot] = rest.pop(rest.index(same))
-    if not found:
+    misplaced = adapters.in_other_places(*([t.name for t in s.values()] for s in (ours, theirs)))
+    if not found and not misplaced:
         return theirs
-    free = (slot for slot in itertools.count() if slot not in found)
+    taken = ours if misplaced else found
+    free = (slot for slot in itertools.count() if slot not in taken)
     return found | dict(zip(free, rest, strict=False))
 
 

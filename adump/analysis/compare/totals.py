@@ -48,6 +48,7 @@ class Totals:
     ulp: int = 0
     nonfinite: tuple[int, ...] = (0, 0, 0, 0)  # NaN and infinite, in actual and then in expected
     worst: Element | None = None
+    offset: complex = 0  # the sum of the errors, with their signs
 
     def __add__(self, other: "Totals") -> "Totals":
         actual = math.hypot(self.actual_norm, other.actual_norm)
@@ -71,6 +72,7 @@ class Totals:
             max(self.ulp, other.ulp),
             tuple(map(sum, zip(self.nonfinite, other.nonfinite, strict=True))),
             max(worst, key=lambda element: (element.ratio, element.error), default=None),
+            self.offset + other.offset,
         )
 
 
@@ -124,6 +126,7 @@ def _quick(check: ElementCheck, actual: Array, expected: Array) -> Totals | None
         return Totals(pairs=a.size, worst=Element((0,), 0.0, 0.0, 0.0, 0.0))
     if not (1e-16 < ee < 1e36 and dd < ee / 100) or (dd < 1e-30 and error.any()):
         return None
+    offset = float(np.einsum("i->", error))
     np.abs(error, out=error)
     scratch = np.abs(e)
     largest = float(scratch.max())
@@ -150,6 +153,7 @@ def _quick(check: ElementCheck, actual: Array, expected: Array) -> Totals | None
         largest_expected=largest,
         ulp=_quick_ulp(actual, expected, check.actual.dtype_name, scratch),
         worst=Element((worst,), a_worst, e_worst, gap, gap / (rtol * abs(e_worst) + atol)),
+        offset=offset,
     )
 
 
@@ -196,6 +200,7 @@ def _exact(
         elif precision := loosest(check.actual, check.expected):
             found.ulp = max_ulp(a, e, precision.name)
     found.pairs, found.total_error = a.size, float(error.sum())
+    found.offset = complex(a.sum() - e.sum())
     found.error_norm = l2_norm(error) if math.isfinite(found.total_error) else math.inf
     a, e = (np.ascontiguousarray(side).view(side.real.dtype) for side in (a, e))
     found.actual_norm, found.expected_norm = l2_norm(a), l2_norm(e)

@@ -53,9 +53,10 @@ def is_small(facts: Facts) -> bool:
 
 
 def _bias(output: Comparison) -> float:
-    """The part of the relative error that lies along the values, as a wrong scale's does."""
-    across = 2 * (1 - (output.cosine_similarity or 0))
-    return math.sqrt(max(_relative_error(output) ** 2 - across, 0))
+    """The part of the relative error that a wrong scale or a constant offset would make."""
+    error, across = _relative_error(output), 2 * (1 - (output.cosine_similarity or 0))
+    shared = (output.offset or 0) / (output.rms_error or 1)
+    return max(math.sqrt(max(error**2 - across, 0)), error * shared)
 
 
 def _relative_error(comparison: Comparison) -> float:

@@ -32,6 +32,9 @@ _EQUAL_TERMS = 0.3  # they all round the same way, so their errors add up
 _TERMS_PER_SPLIT = {Kind.PRODUCT: 32, Kind.UNKNOWN: 32, Kind.SUM: 256, Kind.GENERAL: math.inf}
 _MOST_SPLITS = 32
 _COVERED = 1.0  # units of noise, relative to the result, that `_NARROW_ROUNDINGS` has room for
+# A 16-bit kernel may round a step on the way, such as attention's logits. Unless the operator is
+# linear, that may cost at most so many roundings of the result: its inputs were exact.
+MOST_AMPLIFIED = 8
 _ONE_ROUNDING = 0.5  # the RMS of one rounding in units, which is 0.43, with a margin
 
 # A kernel may be this much worse than the trusted one, but that excuses at most this many units of
@@ -114,6 +117,8 @@ class Allowance:
     scattered: Array | None = None  # see `Sensitivity`
     coherent: Array | None = None
     trusted_error: Array | None = None
+    linear: bool = False  # so its sensitivity is the size of the terms that it adds
+    largest_input: float = 0.0
 
     @cached_property
     def _of_exact(self) -> Magnitudes:
@@ -149,9 +154,9 @@ class Allowance:
             if self._of_trusted_error and how.kind is not Kind.POINTWISE:
                 error = np.maximum(error, self._of_trusted_error.lesser(box))
             sensitivity = np.maximum(np.maximum(scale, moved), operand)
-            noise = np.maximum(
-                noise, np.minimum(_TRUSTED_MARGIN * error, self.most_excused * sensitivity)
-            )
+            # As in log(sum(exp(x))) - x, a step may be as large as an input and leave no trace.
+            most = self.most_excused * sensitivity + how.accumulator * self.largest_input
+            noise = np.maximum(noise, np.minimum(_TRUSTED_MARGIN * error, most))
         return Limits(rounding, np.asarray(noise), how.shared * size, how.underflow)
 
     @property
@@ -180,7 +185,8 @@ class Allowance:
         # The partial sums grow towards the result, so on average half of each rounding counts.
         roundings = np.sqrt(np.maximum(splits, 1) / 2 + 1) * scale
         if how.kind is not Kind.GENERAL:  # which computes in float32, and rounds a statistic or two
-            roundings = np.hypot(roundings, moved)
+            step = moved if self.linear else np.minimum(moved, MOST_AMPLIFIED * scale)
+            roundings = np.hypot(roundings, step)
         return noise + self._beyond_rounding(_ONE_ROUNDING * roundings, size)
 
     def _beyond_rounding(self, units: Array, size: Array) -> Array:

@@ -17,7 +17,12 @@ def kernel_order(exact: Sequence[Array], actual: Sequence[Array], axis: int) -> 
     if len(shapes) != 1 or not exact[0].ndim:
         return None
     ours, theirs = (
-        np.lexsort([dtypes.widen(array) for array in reversed(side)], axis)
-        for side in (exact, actual)
+        np.lexsort([_sort_key(array) for array in reversed(side)], axis) for side in (exact, actual)
     )
     return np.take_along_axis(ours, np.argsort(theirs, axis), axis)
+
+
+def _sort_key(values: Array) -> Array:
+    """Complex numbers sort along a slant, since conjugates have equal real parts."""
+    wide = dtypes.widen(values)
+    return np.asarray((wide * np.exp(1j)).real) if wide.dtype.kind == "c" else wide

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from adump.kernels.bounds import tolerances
-from adump.kernels.bounds.allowance import SINGLE, Allowance, Arithmetic, Limits
+from adump.kernels.bounds import terms, tolerances
+from adump.kernels.bounds.allowance import MOST_AMPLIFIED, SINGLE, Allowance, Arithmetic, Limits
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.overflow import with_overflow
 from adump.kernels.bounds.sensitivity import Arrays, Nudge, Sensitivity
 from adump.kernels.bounds.survey import Survey, survey
 from adump.kernels.expected import Expected
 from adump.model import dtypes
-from adump.model.blocks import Box, boxes, window
+from adump.model.blocks import Box, boxes
 from adump.model.dtypes import Array
 from adump.model.errors import Caveat
 from adump.model.tensor import Tensor
@@ -25,7 +25,7 @@ _ROUNDS = {1: 30.0, 3: 4.0, 8: 0.0}
 _SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
 _SAMPLED_PIECES = 8
 _VARIED = 16  # distinct values, which cannot all round the same way
-_SHORT_SUM = 64  # the order of so few terms matters little
+_ENOUGH_FOR_RMS = 64  # elements
 _TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
 
@@ -65,13 +65,12 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
     comparable = dtypes.is_complex(actual.dtype_name) == (exact.dtype.kind == "c")
     if not (comparable and exact.shape == actual.shape and exact.size and actual.has_data):
         return Expected(Tensor.of(exact))
-    if how.terms > _SHORT_SUM and _is_repetitive(runs.inputs):
-        how = replace(how, repetitive=True)
+    how = terms.adjusted(how, runs.inputs, exact)
     values, judged = Tensor.of(exact), actual.without_padding()
     with np.errstate(all="ignore"):
         for allowance, bias, hopeless in _allowances(runs, key, Allowance(how, exact)):
             found = survey(judged, values, allowance.limits, bias, _pieces(judged))
-            if found.passed or (found.count > _SHORT_SUM and found.rms > hopeless):
+            if found.passed or (found.count > _ENOUGH_FOR_RMS and found.rms > hopeless):
                 break
         expected = bounded(actual, values, allowance.limits, found)
         notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
@@ -145,12 +144,16 @@ def _allowances(
     yield tightest, how.bias, np.inf
     if how.kind is Kind.ONE_STEP:
         return
-    sensitivity, trusted_error, trusted_bias = runs.sensitivity, None, 0.0
+    sensitivity, allowance, trusted_bias = runs.sensitivity, tightest, 0.0
     for rounds, hopeless in _ROUNDS.items():
         while sensitivity.rounds < rounds:
-            sensitivity.refine(coherent=sensitivity.rounds < 3 and how.terms > _SHORT_SUM)
+            sensitivity.refine(coherent=sensitivity.rounds < 3 and how.terms > terms.SHORT_SUM)
         scattered = sensitivity.scattered.get(key)
-        allowance = Allowance(how, exact, scattered, sensitivity.coherent.get(key), trusted_error)
+        allowance = replace(allowance, scattered=scattered, coherent=sensitivity.coherent.get(key))
+        if how.narrow and rounds == 1 and scattered is not None:
+            amplifies = (scattered > MOST_AMPLIFIED * np.abs(exact)).any()
+            adds = how.kind is Kind.SUM or not amplifies or sensitivity.is_linear(key)
+            allowance = replace(allowance, linear=adds)
         # One error that a whole row shares, such as its mean's, is amplified like any other.
         moved, size = (
             tolerances.typical_magnitude(Tensor.of(a))
@@ -161,7 +164,7 @@ def _allowances(
             bias = np.inf
         yield allowance, bias + trusted_bias, hopeless if rounds > 1 else np.inf
         trusted = runs.trusted_results.get(key)
-        if trusted_error is None and trusted is not None and trusted.shape == exact.shape:
+        if rounds == 1 and trusted is not None and trusted.shape == exact.shape:
             if how.computed.bits > SINGLE.bits and trusted.real.itemsize == 4:
                 trusted = exact + (trusted - exact) * how.accumulator / SINGLE.unit  # as in float64
             theirs = Tensor.of(trusted)
@@ -170,31 +173,19 @@ def _allowances(
             ).scale_error
             trusted_bias = min(abs(scale), allowance.most_excused)
             error = np.abs(trusted.astype(exact.dtype) - exact) - how.stored.unit * np.abs(exact)
-            trusted_error = np.asarray(np.fmax(error, 0))
-            yield replace(allowance, trusted_error=trusted_error), bias + trusted_bias, hopeless
+            allowance = replace(
+                allowance,
+                trusted_error=np.asarray(np.fmax(error, 0)),
+                largest_input=_largest_input(runs) if how.kind is Kind.UNKNOWN else 0,
+            )
+            yield allowance, bias + trusted_bias, hopeless
 
 
-def _is_repetitive(inputs: Sequence[Tensor]) -> bool:
-    """Whether, along some axis, most neighbours in every large input are nearly equal."""
-
-    def repeats(tensor: Tensor) -> bool:
-        side = 8 if len(tensor.shape) > 2 else 32
-        box = window(
-            tensor.shape, [n // 2 for n in tensor.shape], [min(n, side) for n in tensor.shape]
-        )
-        block = dtypes.widen(tensor.read(box))
-        for axis in np.flatnonzero(np.array(block.shape) > 1):
-            lines = np.moveaxis(block, axis, 0)
-            alike = np.abs(lines[1:] - lines[:-1]) < np.abs(lines[1:]) / 256
-            if np.count_nonzero(alike) > np.count_nonzero(lines[1:]) / 2:
-                return True
-        return False
-
-    large = [
-        t for t in inputs if t.size > _SHORT_SUM and t.has_data and dtypes.is_floating(t.dtype_name)
-    ]
-    with np.errstate(all="ignore"):
-        return bool(large) and all(map(repeats, large))
+def _largest_input(runs: Runs) -> float:
+    """The largest magnitude among the floating inputs, masks aside."""
+    floating = (t for t in runs.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
+    sizes = (np.abs(dtypes.widen(block)) for tensor in floating for block in tensor.blocks())
+    return max((float(s.max(initial=0, where=s < tolerances.MASK_FROM)) for s in sizes), default=0)
 
 
 def _shares_fault(

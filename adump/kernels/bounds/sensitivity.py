@@ -25,8 +25,9 @@ Signs = Callable[[np.random.Generator, Shape], Array]
 # Small enough to be linear, and large enough to survive a reference that uses float32 inside.
 _STEP = 2.0**-20
 # A result that moves this many times more than its inputs may have jumped, as `mask == 1` does.
-_SUSPICIOUS = 1e4
+_SUSPICIOUS = 32
 _FINER = 256
+_COARSE_STEP = 2.0**-3  # a product of two nudged factors is still linear to an eighth
 _FEWEST_MOVED = 64  # outputs, for their share to be known well
 
 
@@ -73,6 +74,13 @@ class Sensitivity:
         )  # the chance that an axis is cut
         for key, moved in self._smooth_movement(halves).items() if coherent else ():
             self.coherent[key] = np.asarray(np.maximum(self.coherent.get(key, 0), moved))
+
+    def is_linear(self, key: Hashable) -> bool:
+        """Whether a large nudge moves a result in the same proportion as a small one."""
+        small, large = (self._movement(_scattered, step).get(key) for step in (_STEP, _COARSE_STEP))
+        if small is None or large is None:
+            return False
+        return bool(np.linalg.norm(large - small) <= 2 * _COARSE_STEP * np.linalg.norm(small))
 
     def inputs_per_element(self, key: Hashable, at_most: int) -> float:
         """About how many input elements each element of a result depends on.

@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,10 @@ from adump.kernels.expected import (
     targets,
     working_precision,
 )
-from adump.kernels.references.inputs import Convert, nudged, single, widened
+from adump.kernels.references.inputs import (Convert, may_be_positions, nudged, nudged_with_integers, single, widened, with_float32_scalars)
 from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
 from adump.kernels.user_code.loading import load_function
-from adump.model import digests, dtypes
+from adump.model import adapters, digests, dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, Caveat, DamageError
 from adump.model.operator import Operator
@@ -32,6 +33,8 @@ from adump.model.tensor import Tensor
 from adump.model.values import Opaque, leaves
 
 _BY_PREDICATE = Caveat("a predicate judged its outputs, and no values were compared")
+_ELEMENTWISE_TERMS = 8  # a result that depends on so few input elements has no sum inside
+_OPERAND_SHARE = 0.4  # of the input; a plain float32 GELU needs 0.15
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class FunctionReference(Reference):
         try:
             if options.predicate:
                 return self._by_predicate(op)
-            exact = self._run(op, widened)
+            op, exact = self._exact(op)
         except DamageError:
             raise
         except AdumpError as error:
@@ -72,7 +75,14 @@ class FunctionReference(Reference):
                 return arrange(self._run(op, single))
             return {}
 
+        nudges_integers = any(map(may_be_positions, op.inputs))
+
         def with_nudge(nudge: Nudge) -> Arrays:
+            nonlocal nudges_integers
+            if nudges_integers:
+                with contextlib.suppress(AdumpError):
+                    return arrange(self._run(op, nudged_with_integers(op, nudge)))
+                nudges_integers = False  # it uses them as indices or bits
             return arrange(self._run(op, nudged(nudge)))
 
         runs = Runs(op.inputs, arrange(exact), with_nudge, in_float32)
@@ -84,6 +94,20 @@ class FunctionReference(Reference):
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
         return [*map(Tensor.of, self._run(op, widened).values())]
+
+    def _exact(self, op: Operator) -> tuple[Operator, dict[tuple[bool, int], Array]]:
+        """The results in float64, and the call that gave them.
+
+        A float32 kernel may take its scalars as float32, which `1 - 0.999` amplifies. That is as
+        right as taking them whole, so the reading that is nearer to the kernel's result counts.
+        """
+        whole = self._run(op, widened)
+        if other := with_float32_scalars(op):
+            with contextlib.suppress(AdumpError):
+                results = self._run(other, widened)
+                if _distance(op, results) < _distance(op, whole):
+                    return other, results
+        return op, whole
 
     def _by_predicate(self, op: Operator) -> list[Expected]:
         inputs, outputs = ([*map(widened, side)] for side in (op.inputs, op.results))
@@ -126,6 +150,9 @@ class FunctionReference(Reference):
             if t.has_data
         }
         result = self._call(op, inputs, buffers)
+        names = [name for name, _ in adapters.named_parts(result)]
+        if adapters.in_other_places(names, [tensor.name for tensor in op.outputs]):
+            raise Violation("its result has None in other places than its reference's")
         try:
             returned = outputs_of(op, result, ((places[name], buffers[name]) for name in buffers))
             for array in returned:
@@ -163,9 +190,36 @@ def _expected(op: Operator, runs: Runs, key: Hashable, result: Tensor | None) ->
     computed, terms = working_precision(op, result), runs.longest_sum(key)
     floating = sum(dtypes.is_floating(tensor.dtype_name) for tensor in op.inputs)
     how = Arithmetic(
-        Kind.UNKNOWN, computed, dtypes.precision(result.dtype_name), terms, multiplies=floating > 1
+        Kind.UNKNOWN,
+        computed,
+        dtypes.precision(result.dtype_name),
+        terms,
+        operand=_operand(op, exact) if terms <= _ELEMENTWISE_TERMS else None,
+        multiplies=floating > 1,
     )
     return rounded(runs, key, result, how)
+
+
+def _operand(op: Operator, exact: Array) -> Array | None:
+    """An elementwise function may cancel inside, as `x (1 + erf x)` does in its tail.
+
+    Its error then follows its input, but never more than the largest result in the row.
+    """
+    floating = (t for t in op.inputs if dtypes.is_floating(t.dtype_name))
+    sizes = [np.abs(single(t)) for t in floating if t.shape == exact.shape]
+    if not sizes or not exact.ndim:
+        return None
+    row = np.abs(exact).max(-1, keepdims=True, initial=0, where=np.isfinite(exact))
+    return np.asarray(_OPERAND_SHARE * np.fmin(reduce(np.fmax, sizes), row))
+
+
+def _distance(op: Operator, results: Mapping[tuple[bool, int], Array]) -> float:
+    """The sum of the absolute errors of the recorded results, where they are finite."""
+    return sum(
+        float(np.nan_to_num(np.abs(widened(tensor) - exact), posinf=0).sum())
+        for tensor, exact in zip(op.results, results.values(), strict=False)
+        if tensor.has_data and tensor.shape == exact.shape and exact.dtype.kind in "fc"
+    )
 
 
 def _arrangement(

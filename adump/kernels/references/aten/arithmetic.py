@@ -25,15 +25,17 @@ def arithmetic(call: AtenCall, position: int, exact: Array) -> Arithmetic:
     actual = call.op.results[position]
     kind = Kind.ONE_STEP if _is_plain_arithmetic(call) else call.kind
     how = Arithmetic(kind, _precision(call, actual, exact), dtypes.precision(actual.dtype_name))
+    if call.base in catalogue.THROUGH_ONE:
+        how = replace(how, operand=np.broadcast_to(1.0, exact.shape))
+    elif kind in (Kind.ONE_STEP, Kind.POINTWISE):
+        how = replace(how, operand=_operand(call, position, exact))
     if kind in (Kind.ONE_STEP, Kind.POINTWISE):
-        return replace(how, operand=_operand(call, position, exact))
+        return how
     if call.definition or call.is_composite:
         return _with_accumulation(call, _with_inner_sums(call, how, actual), exact)
     if call.base in catalogue.SCATTERS:
         additions = _additions(call, actual.name)
         return replace(how, terms=max(float(additions.max()), 1), additions=additions)
-    if call.base in catalogue.THROUGH_ONE:
-        how = replace(how, operand=np.broadcast_to(1.0, exact.shape))
     if call.op.precision and kind is Kind.GENERAL:  # it has products inside, in that precision
         how = replace(how, kind=Kind.PRODUCT)
     return _with_accumulation(call, replace(how, terms=max(_terms(call, actual), 1)), exact)

@@ -42,11 +42,11 @@ POINTWISE = _names("""
 # Pointwise operators that subtract inside, so that their error follows their first argument even
 # where the result is small. So do all the backward ones.
 CANCELLING = _names("""
-    add addcdiv addcmul celu digamma elu fmod gelu hardsigmoid hardswish lerp lgamma logaddexp
-    logaddexp2 logit mish remainder rsub selu sinc softshrink sub
+    add addcdiv addcmul digamma fmod gelu hardsigmoid hardswish lerp lgamma logaddexp logaddexp2
+    logit mish remainder rsub sinc softshrink sub
 """)
-# They take the logarithm of 1 plus something small, so near zero their error follows that 1.
-THROUGH_ONE = _names("_log_softmax logsumexp logcumsumexp")
+# They take log(1 + x) or exp(x) - 1, so near zero their error follows that 1.
+THROUGH_ONE = _names("_log_softmax celu elu logcumsumexp logsumexp selu")
 
 PRODUCTS = _names("addbmm addmm addmv baddbmm bmm dot mm mv vdot")
 
