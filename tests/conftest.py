@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 from click.testing import CliRunner
 
+from adump.analysis.diagnose import budget
 from adump.builders import active
 from adump.kernels import registry
 
@@ -32,6 +33,12 @@ def cli():
         return Outcome(result.exit_code, result.stdout, result.stderr)
 
     return run
+
+
+@pytest.fixture
+def verdicts_only(monkeypatch):
+    """For tests that read no explanation: the search for one ends at once."""
+    monkeypatch.setattr(budget, "SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

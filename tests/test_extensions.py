@@ -81,3 +81,12 @@ def test_a_format_with_its_reference_and_explanation():
     refused = adump("ls", "broken.txt")
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
     assert "broken.txt is not a valid toy-text file" in refused.stderr
+
+
+def test_an_explanation_that_raises_does_not_lose_the_fault():
+    with Path("toy_adump.py").open("a") as module:
+        module.write("def explain(op, expected): raise KeyError('x')\n")
+    done = adump("diff", "run", "--json")
+    assert [op["verdict"] for op in json.loads(done.stdout)["ops"]] == ["match", "fault"]
+    assert done.returncode == 1
+    assert "toy_adump:explain raised KeyError('x')" in done.stderr

@@ -21,6 +21,14 @@ class AdumpError(Exception):
 class DamageError(AdumpError):
     """Bytes of a dump are missing or fail their checksum."""
 
+    cause = ""  # how a tensor is damaged, for a caller that names the tensor itself
+
+
+def damaged(tensor: str, cause: str) -> DamageError:
+    error = DamageError(f"{tensor} is damaged: {cause}")
+    error.cause = cause
+    return error
+
 
 class AdumpWarning(UserWarning):
     """The program can continue, but its dump or result may not be what the user expects."""

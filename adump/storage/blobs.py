@@ -13,7 +13,7 @@ from adump.model import digests, dtypes
 from adump.model.blocks import Shape
 from adump.model.digests import CHUNK_BYTES, SUM_BYTES, Bytes, small_digest
 from adump.model.dtypes import Array
-from adump.model.errors import DamageError
+from adump.model.errors import DamageError, damaged
 from adump.storage.files import InputFile, write_at
 from adump.storage.log import LogWriter
 from adump.storage.records import TensorRecord
@@ -187,7 +187,5 @@ class BlobReader:
         return chunk[:length]
 
     def _damaged(self, number: int) -> DamageError:
-        return DamageError(
-            f"{self._file.path}: {self._owner} is damaged: its bytes {number * CHUNK_BYTES:,} to "
-            f"{self._chunk_end(number):,} fail their checksum"
-        )
+        span = f"{number * CHUNK_BYTES:,} to {self._chunk_end(number):,}"
+        return damaged(f"{self._file.path}: {self._owner}", f"its bytes {span} fail their checksum")

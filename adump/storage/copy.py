@@ -12,6 +12,7 @@ from adump.model.records import Status
 from adump.model.tensor import Tensor
 from adump.storage import markers
 from adump.storage.outputs import new_file
+from adump.storage.reader import STILL_WRITTEN
 from adump.storage.records import Begin, End, TensorRecord
 from adump.storage.writer import Writer
 
@@ -39,8 +40,8 @@ def write_copy(
             copier.copy_markers(dump)
             reasons = [f"it was copied from a damaged dump: {lost}" for lost in copier.lost[:1]]
             if dump.incomplete and (indices is None or (dump.stopped and copier.unfinished)):
-                was_live = dump.incomplete.replace("it is still", "it was copied while still")
-                reasons.insert(0, was_live)
+                copied = "it was copied while still being written"
+                reasons.insert(0, dump.incomplete.replace(STILL_WRITTEN, copied))
             if reasons:
                 copier.writer.mark_incomplete("; ".join(reasons), stopped=dump.stopped)
         except BaseException:

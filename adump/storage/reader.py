@@ -13,7 +13,7 @@ from adump.model import dtypes, values
 from adump.model.blocks import c_strides, memory_order
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Operators, Use
-from adump.model.errors import AdumpError, DamageError
+from adump.model.errors import AdumpError, DamageError, damaged
 from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_ELEMENTS
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
@@ -27,6 +27,7 @@ from adump.storage.markers import Markers
 from adump.storage.records import Begin, End, Metadata, TensorRecord
 
 R = TypeVar("R", Begin, End, Metadata)
+STILL_WRITTEN = "it is still being written"
 
 
 class StoredDump(Dump):
@@ -76,7 +77,7 @@ class StoredDump(Dump):
 
     def _why_unclosed(self) -> str:
         if self.file.has_writer():
-            return "it is still being written"
+            return STILL_WRITTEN
         return "its process ended without closing it"
 
     def _build(self, problems: list[str]) -> tables.Tables:
@@ -269,7 +270,7 @@ class StoredDump(Dump):
             return StridedSource(blob, record.dtype, strides, record.big_endian)
 
         def missing(box: Any) -> Array:
-            raise DamageError(f"{self.path}: {owner} is damaged: the file ends before its data")
+            raise damaged(f"{self.path}: {owner}", "the file ends before its data")
 
         return missing
 

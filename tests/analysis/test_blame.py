@@ -143,10 +143,11 @@ def test_a_number_passed_between_operators_carries_its_difference():
     assert (verdicts(result), result.ops[2].origin) == (["fault", "inherited", "inherited"], 0)
 
 
-def test_a_bias_is_not_put_down_to_rounding():
-    for path, nudge, factor in (("a.h5", 0.004, 1.03), ("e.h5", 0, 1)):
+@pytest.mark.parametrize("bias", [(1.03, 0), (1, 0.03)], ids=["scale", "offset"])
+def test_a_bias_is_not_put_down_to_rounding(bias):
+    for path, nudge, (factor, offset) in (("a.h5", 0.004, bias), ("e.h5", 0, (1, 0))):
         x = (X * (1 + nudge * normal(1, 20, 30).clip(-1, 1))).astype(ml_dtypes.bfloat16)
-        y = (x.astype("f4") * factor).astype(x.dtype)
+        y = (x.astype("f4") * factor + offset).astype(x.dtype)
         write(path, info("rounds", [], [x]), info("scales", [x], [y]))
     assert verdicts(adump.diff("a.h5", "e.h5")) == ["match", "fault"]
 

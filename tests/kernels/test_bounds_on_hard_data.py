@@ -9,6 +9,7 @@ import adump
 from tests.support.dumps import normal
 from tests.support.routes import OPERATIONS, ROUTES, Operation, judge
 
+pytestmark = pytest.mark.usefixtures("verdicts_only")
 F = np.float32
 
 
@@ -130,7 +131,9 @@ def rotary(x, positions, base=1e4):
     steps = np.arange(0, x.shape[1], 2).astype(x.dtype) / x.dtype.type(x.shape[1])
     angles = positions[:, None].astype(x.dtype) * x.dtype.type(base) ** -steps
     a, b = np.split(x, 2, 1)
-    return np.hstack([a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)])
+    return np.hstack(
+        [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)]
+    )
 
 
 def test_angles_made_from_integer_positions():

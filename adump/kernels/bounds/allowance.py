@@ -41,6 +41,7 @@ _ONE_ROUNDING = 0.5  # the RMS of one rounding in units, which is 0.43, with a m
 # the sensitivity. PyTorch's correct kernels stay under 1 in 16-bit types and under 9 in float32.
 _TRUSTED_MARGIN = 1.5
 _MOST_EXCUSED, _MOST_EXCUSED_NARROW = 16, 2
+_OTHER_FORM = 64  # times the trusted kernel's error, where that cancels inside
 
 
 class Limits(NamedTuple):
@@ -154,9 +155,12 @@ class Allowance:
             if self._of_trusted_error and how.kind is not Kind.POINTWISE:
                 error = np.maximum(error, self._of_trusted_error.lesser(box))
             sensitivity = np.maximum(np.maximum(scale, moved), operand)
-            # As in log(sum(exp(x))) - x, a step may be as large as an input and leave no trace.
-            most = self.most_excused * sensitivity + how.accumulator * self.largest_input
-            noise = np.maximum(noise, np.minimum(_TRUSTED_MARGIN * error, most))
+            most = self.most_excused * sensitivity
+            # An error beyond that shows a step that cancels, as in log(sum(exp(x))) - x. Another
+            # form of the same function may take a step as large as an input.
+            step = np.minimum(_OTHER_FORM * error, how.accumulator * self.largest_input)
+            excused = np.where(error > most, most + step, np.minimum(_TRUSTED_MARGIN * error, most))
+            noise = np.maximum(noise, excused)
         return Limits(rounding, np.asarray(noise), how.shared * size, how.underflow)
 
     @property

@@ -22,7 +22,15 @@ from adump.kernels.expected import (
     targets,
     working_precision,
 )
-from adump.kernels.references.inputs import (Convert, may_be_positions, nudged, nudged_with_integers, single, widened, with_float32_scalars)
+from adump.kernels.references.inputs import (
+    Convert,
+    may_be_positions,
+    nudged,
+    nudged_with_integers,
+    single,
+    widened,
+    with_float32_scalars,
+)
 from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
 from adump.kernels.user_code.loading import load_function
 from adump.model import adapters, digests, dtypes

@@ -38,7 +38,7 @@ def nudged(nudge: Nudge) -> Convert:
 
 
 def may_be_positions(tensor: Tensor) -> bool:
-    """Whether it holds integers that a kernel may multiply as floats, as a rotary embedding does."""
+    """Whether it holds integers that a kernel may multiply as floats, as rotary embeddings do."""
     return tensor.dtype_name in ("int32", "int64")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from adump.analysis.diagnose.hypothesis import Hypothesis, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.model import extensions
+from adump.model.errors import AdumpError, warn
 from adump.model.tensor import Tensor
 
 
@@ -17,9 +18,14 @@ def _holding(kind: str, text: str, values: Tensor, bound: Tensor | None = None) 
 def by_other_packages(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     """Each installed function yields a kind, a text and the array that this mistake would give."""
     for target in extensions.installed("explanations").values():
-        for kind, text, values in extensions.load(target)(mismatch.op, mismatch.check.expected):
-            if mismatch.covers(predicted := Tensor.of(values)):
-                yield _holding(kind, text, predicted)
+        try:
+            with extensions.running(target):
+                explain = extensions.load(target)
+                for kind, text, values in explain(mismatch.op, mismatch.check.expected):
+                    if mismatch.covers(predicted := Tensor.of(values)):
+                        yield _holding(kind, text, predicted)
+        except AdumpError as error:  # the fault is still reported
+            warn(str(error))
 
 
 def by_reference(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
