@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from adump.model import dtypes
-from adump.model.dump import Dump, Use
+from adump.model.dump import Dump
 from adump.model.errors import DamageError
-from adump.model.flow import Producers
+from adump.model.flow import ProducersByProcess, Trace, results_of
 from adump.model.operator import Operator
 from adump.model.statistics import count_nonfinite
 from adump.model.tensor import UNINITIALISED, Tensor
@@ -28,6 +28,11 @@ class Count:
     label: str
     nan: int
     inf: int
+    variable: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.variable} ({self.label})" if self.variable else self.label
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +72,7 @@ class Search:
 
     def _counts(self, tensors: Iterable[Tensor], suffix: str) -> tuple[Count, ...]:
         floats = (tensor for tensor in tensors if dtypes.is_floating(tensor.dtype_name))
-        found = (Count(tensor.label + suffix, *self._count(tensor)) for tensor in floats)
+        found = (Count(t.label + suffix, *self._count(t), t.variable) for t in floats)
         return tuple(count for count in found if count.nan or count.inf)
 
     def _count(self, tensor: Tensor) -> tuple[int, int]:
@@ -118,30 +123,27 @@ def _reaching_results(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
     if not sightings:
         return []
     by_index = {sighting.op.index: sighting for sighting in sightings}
-    producers, unread = Producers(), set[int]()
+    processes, unread = ProducersByProcess(dump), set[int]()
     sources: dict[int, set[int]] = {}
-    for op in dump.ops[min(by_index) :]:
-        sighting, is_view = by_index.get(op.index), not op.traits.computes
-        producers.enter(op.index, op.parent)
-        if not (sighting or is_view):
-            continue
-        read = [
-            t
-            for t in op.inputs
-            if is_view or (sighting and t.label in [c.label for c in sighting.inputs])
-        ]
-        uses = (next(producers.of((op.rank, t.content_digest()), op.index), None) for t in read)
-        found = {use.op for use in uses if use}
+    for index in range(min(by_index), len(dump.ops)):
+        op, sighting = dump.ops[index], by_index.get(index)
+        producers = processes.around(op)
+        producers.enter(index, op.parent)
+        labels = [count.label for count in sighting.inputs] if sighting else []
+        read = [t for t in op.inputs if t.label in labels or not op.traits.computes]
+        traces = (Trace.of(tensor, tensor.content_digest()) for tensor in read)
+        found = {use.op for trace in traces for use in producers.sources(trace, index).likely}
         # A view has no data of its own, and stands for the operators that wrote its base.
-        sources[op.index] = {
-            at for use in found for at in ([use] if use in by_index else sources[use])
-        }
+        reached = {at for op in found for at in ([op] if op in by_index else sources.get(op, ()))}
+        if sighting or reached:
+            sources[index] = reached
         if sighting:
-            unread -= sources[op.index]
-            unread |= {op.index} if sighting.outputs else set()
-        for tensor in (*op.outputs, *op.changed_inputs):
-            if (sighting or found) and (digest := tensor.content_digest()):
-                producers.writes[op.rank, digest].append(Use(op.index, tensor.type, tensor.index))
+            unread -= reached
+            unread |= {index} if sighting.outputs else set()
+        for use, tensor in results_of(op):  # finite ones too, since they may overwrite others
+            producers.add(
+                use, Trace.of(tensor, tensor.content_digest() if index in sources else "")
+            )
     for index in sorted(by_index, reverse=True):
         if index in unread:
             unread |= sources[index]

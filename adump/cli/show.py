@@ -10,7 +10,7 @@ from adump.cli import options
 @click.command()
 @click.argument("dump", type=options.PATH)
 @click.argument("op")
-@click.option("--tensor", help="Only this tensor: input0, output1, workspace0 or its name.")
+@click.option("--tensor", help="Only this tensor: input0, output1, workspace0 or a name.")
 @click.option("--slice", "part", help="The values to print or draw, such as '0,:,0:8'.")
 @click.option("--plot", type=options.PATH, help="Draw a tensor, by default the first output.")
 @options.overwrite_option

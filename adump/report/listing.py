@@ -113,7 +113,7 @@ def _table(rows: Sequence[dict[str, Any]], last: str, cells: Sequence[str]) -> I
 def _counts(counts: Sequence[Count]) -> str:
     def words(count: Count) -> str:
         found = [f"{n:,} {kind}" for n, kind in ((count.nan, "NaN"), (count.inf, "inf")) if n]
-        return f"{count.label}: {' and '.join(found)}"
+        return f"{count.title}: {' and '.join(found)}"
 
     return "; ".join(map(words, counts))
 

@@ -2,17 +2,18 @@
 
 import datetime
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Use
 from adump.model.errors import AdumpError, DamageError, invalid, suggestion
-from adump.model.flow import flow_of
+from adump.model.flow import Sources, flow_of
 from adump.model.operator import Operator
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, Statistics
 from adump.model.statistics import histogram
@@ -23,13 +24,13 @@ from adump.report.text import field, number, safe
 _BINS = 16
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_VALUES = 100_000
-_MOST_CONSUMERS, _MOST_CONSUMERS_PRINTED = 1000, 8
+_MOST_USES, _MOST_USES_PRINTED = 1000, 8
 _MOST_MESSAGE_LINES, _MOST_TRACEBACK_LINES = 200, 60
 _MOST_WORDS, _MOST_CHANGES = 20, 10  # of a device buffer, in 8-byte words
 _LONGEST_VALUE = 400
 # The JSON has every field of an operator or a tensor but these, which it presents in other forms.
 _HIDDEN = {"arguments", "dtype_name", "source", "stored", "strides", "recorded_statistics"}
-_HIDDEN |= {"place", "surroundings"}
+_HIDDEN |= {"surroundings"}
 _OP_FIELDS = [f.name for f in fields(Operator) if f.name not in _HIDDEN] + ["attrs"]
 _TENSOR_FIELDS = [f.name for f in fields(Tensor) if f.name not in {*_HIDDEN, "type"}] + ["has_data"]
 
@@ -37,9 +38,9 @@ Key = tuple[Any, ...]
 
 
 def find_tensor(op: Operator, word: str) -> Tensor:
-    """The tensor called `input0`, `output 1`, `workspace:0` or by its name."""
+    """The tensor called `input0`, `output 1`, `workspace:0`, or by its name or variable."""
     labels = {tensor.label.replace(" ", ""): tensor for tensor in op.tensors}
-    named = {tensor.name: tensor for tensor in reversed(op.tensors) if tensor.name}
+    named = {name: t for t in reversed(op.tensors) for name in (t.variable, t.name) if name}
     found = named.get(word) or labels.get(re.sub(r"[\s:_.]", "", word.lower()))
     if found is None:
         have = ", ".join([*labels, *named][:20]) or "none"
@@ -92,6 +93,7 @@ def sliced(tensor: Tensor, key: Key, most: int) -> Array:
 def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
     found: dict[str, Any] = {"label": tensor.label, "dtype": tensor.dtype_name}
     found |= {name: getattr(tensor, name) for name in _TENSOR_FIELDS}
+    found["place"] = tensor.place and structs.asdict(tensor.place)
     found["stored_shape"] = (tensor.stored or tensor).shape
     found |= {"statistics": None, "histogram": None, "slice": None, "values": None, "damage": ""}
     try:
@@ -131,16 +133,27 @@ def operator_data(
         label = f"{found.type.word} {found.slot}"
         return {"index": found.op, "name": dump.ops[found.op].name, "tensor": label}
 
+    def origin(tensor: Tensor, sources: Sources) -> dict[str, Any]:
+        # A parameter of zeros is no copy of some earlier result of zeros.
+        likely = sources.writers if tensor.variable else sources.likely
+        return {
+            "producer": use(likely[0]) if likely else None,
+            "writers": [*map(use, sources.writers[:_MOST_USES])],
+            "through": sources.view and use(sources.view),
+            "whole": sources.whole,
+            "exact": sources.exact,
+        }
+
     data = {name: getattr(op, name) for name in _OP_FIELDS}
     if raised := op.exception:
         data["exception"] = asdict(raised) | {"kind": raised.kind, "meaning": raised.meaning}
     data["inputs"] = [
-        {**tensor_data(tensor), "producer": producer and use(producer)}
-        for tensor, producer in zip(op.inputs, flow.producers, strict=True)
+        {**tensor_data(tensor), **origin(tensor, sources)}
+        for tensor, sources in zip(op.inputs, flow.sources, strict=True)
         if only in (None, tensor)
     ]
     data["outputs"] = [
-        {**tensor_data(tensor), "consumers": [*map(use, consumers[:_MOST_CONSUMERS])]}
+        {**tensor_data(tensor), "consumers": [*map(use, consumers[:_MOST_USES])]}
         for tensor, consumers in zip(op.outputs, flow.consumers, strict=True)
         if only in (None, tensor)
     ]
@@ -245,34 +258,49 @@ def _value_lines(values: Any) -> Iterator[str]:
         yield from field("", "  ".join(f"{number(value):>9}" for value in row))
 
 
-def _use_text(use: Mapping[str, Any]) -> str:
-    return f"op {use['index']} {use['name']} ({use['tensor']})"
+def _uses_text(uses: Sequence[Mapping[str, Any]]) -> str:
+    named = [f"op {use['index']} {use['name']} ({use['tensor']})" for use in uses]
+    more = f" and {len(named) - _MOST_USES_PRINTED} more" if named[_MOST_USES_PRINTED:] else ""
+    return ", ".join(named[:_MOST_USES_PRINTED]) + more
+
+
+def _origin_text(data: Mapping[str, Any]) -> str:
+    """Where an input came from, and how sure that is."""
+    producer, writers, place = data["producer"], data["writers"], data["place"]
+    if not producer:
+        if place and place["version"]:
+            return "code that was not recorded wrote it"
+        return "source data: no recorded operator made it" if data["digest"] or place else ""
+    if producer not in writers:
+        return f"no recorded operator wrote it; it may be a copy of {_uses_text([producer])}"
+    text = _uses_text(writers) + ("" if data["whole"] else ", and partly no recorded operator")
+    if place and place["version"] is not None and not data["exact"]:
+        return f"{text}; its buffer also had a write that was not recorded"
+    return text
 
 
 def _tensor_lines(data: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
-    name = f"  {data['name']}" if data["name"] else ""
+    names = "".join(f"  {name}" for name in (data["name"], data["variable"]) if name)
     yield ""
     yield from text.paragraph(
-        f"{data['label']}{suffix}{name}  {data['dtype']} {list(data['shape'])}"
+        f"{data['label']}{suffix}{names}  {data['dtype']} {list(data['shape'])}"
     )
-    layout, batch, producer = data["layout"], data["batch"], data.get("producer")
-    consumers = [_use_text(use) for use in data.get("consumers", ())]
-    more = len(consumers) - _MOST_CONSUMERS_PRINTED
-    read_by = ", ".join(consumers[:_MOST_CONSUMERS_PRINTED])
+    layout, batch, place = data["layout"], data["batch"], data["place"]
     stored = [
         layout and f"{layout.format} {list(data['stored_shape'])}",
         data["device"] and f"on {data['device']}",
+        place and f"buffer {place['buffer']} at byte {place['offset']:,}",
         data["memory_strides"] and f"strides {list(data['memory_strides'])} bytes",
         data["big_endian"] and "big-endian",
         data["poisoned"] and "poisoned first",
         f"{data['address_type'].name} address in slot {data['args_offset']}",
     ]
-    source = "producer" in data and data["digest"] and "source data: no recorded operator made it"
     entries = {
         "damaged": data["damage"],
         "axes": ", ".join(data["axes"]),
-        "from": _use_text(producer) if producer else source,
-        "read by": f"{read_by} and {more} more" if more > 0 else read_by,
+        "from": "producer" in data and _origin_text(data),
+        "through": data.get("through") and _uses_text([data["through"]]),
+        "read by": _uses_text(data.get("consumers", ())),
         "memory": ", ".join(filter(None, stored)),
         "digest": data["digest"],
         "messages": batch and f"{_repr(list(batch.messages))} along axis {batch.axis}",

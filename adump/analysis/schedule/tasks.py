@@ -94,6 +94,7 @@ def gather_task(
             task=op.task,
             call_site=op.call_site,
             exception=None if index is None else op.exception,
+            variables={tensor.label: tensor.variable for tensor in op.tensors if tensor.variable},
         )
         if index is None:
             found.append(Facts(subject, Pairing.ONLY_EXPECTED, op.traits))

@@ -66,6 +66,11 @@ class _Written(NamedTuple):
     is_source: bool  # they may be changed source data, passed on unjudged
     unchecked: bool
 
+    @property
+    def suspicion(self) -> tuple[bool, ...]:
+        """Greater for the tensor that better explains a difference in its reader's input."""
+        return bool(self.origin), self.is_source, self.by_rounding, self.unchecked
+
 
 class _Rank:
     def __init__(self, facts: Sequence[Facts]) -> None:
@@ -110,11 +115,8 @@ class _Rank:
         if facts.written:
             origin = _origin(result, index, inputs)
             self._written[index] = _Written(origin, by_rounding, is_source, unchecked)
-        for slot, content in enumerate(facts.written):
-            writes = self._producers.writes[content]
-            # An operator that returns what one inside it wrote is not its producer.
-            if content and not (writes and self._producers.is_inside(writes[-1].op, index)):
-                writes.append(Use(index, TensorType.OUTPUT, slot))
+        for slot, trace in enumerate(facts.written):
+            self._producers.add(Use(index, TensorType.OUTPUT, slot), trace)
         return result
 
     def _producer(self, content: str, reader: int) -> int | None:
@@ -135,10 +137,15 @@ class _Rank:
         found: list[Cause] = []
         is_source = False
         for differing in facts.inputs:
-            label, op = differing.label, self._producer(differing.content, index)
+            label, sources = differing.label, self._producers.sources(differing.trace, index)
+            if name := facts.subject.variables.get(label):
+                label = f"{name} ({label})"
+            # Of the pieces of a tensor, and the view that it came through, the worst counts.
+            ops = [use.op for use in (*sources.likely, sources.view) if use]
+            op = max(ops, key=lambda op: self._written[op].suspicion, default=None)
             if op is not None and (written := self._written[op]).origin:
                 found.append(causes.WrongInput(label, origin=written.origin))
-            elif op is None or written.is_source:
+            elif op is None or written.is_source or (sources.exact and not sources.likely):
                 is_source |= differing.comparison.basis is Basis.NOTHING
                 if differing.beyond_tolerance:
                     found.append(causes.ChangedSourceData(label))

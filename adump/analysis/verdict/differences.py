@@ -13,6 +13,7 @@ from adump.analysis.verdict.causes import Cause, ChangedArguments, ChangedType
 from adump.analysis.verdict.facts import DifferingInput
 from adump.kernels.expected import operator_precision
 from adump.model import dtypes, values
+from adump.model.flow import Trace
 from adump.model.operator import ARRAY, Operator
 from adump.model.tensor import Tensor
 
@@ -31,7 +32,7 @@ def differing_inputs(
             found = replace(found, basis=Basis.NOTHING)  # it may differ by rounding alone
         same = found.identical or (found.basis is Basis.STATISTICS and found.ratio == 0)
         if not same and (ours.digest or found.basis is not Basis.NOTHING):
-            yield DifferingInput(ours.label, fingerprint(ours), found)
+            yield DifferingInput(ours.label, Trace.of(ours, fingerprint(ours)), found)
 
 
 def changed_call(op: Operator, partner: Operator) -> Cause | None:

@@ -1,5 +1,6 @@
 """Everything that the rules know of one operator. Facts never change once they are gathered."""
 
+from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from adump.analysis.compare.comparison import Basis, Comparison
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.verdict.causes import Cause
 from adump.analysis.verdict.results import Against, Verdict
+from adump.model.flow import Trace
 from adump.model.records import CallSite, ExceptionInfo, Status, Task
 from adump.model.traits import Traits
 
@@ -36,6 +38,7 @@ class Subject(Struct, frozen=True):
     task: Task | None
     call_site: CallSite | None
     exception: ExceptionInfo | None
+    variables: Mapping[str, str] = {}
 
 
 class Check(Struct, frozen=True):
@@ -60,7 +63,7 @@ class DifferingInput(Struct, frozen=True):
     """An input that is not the same in both runs."""
 
     label: str
-    content: str
+    trace: Trace
     comparison: Comparison
 
     @property
@@ -100,7 +103,7 @@ class Facts(Struct, frozen=True):
     unstored: tuple[str, ...] = ()  # parts of its result, or its partner's, that the dump lacks
     user_tolerance: bool = False
     unit: float = 0.0  # the unit roundoff of its precision
-    written: tuple[str, ...] = ()  # the contents of its results
+    written: tuple[Trace, ...] = ()  # its results
     notes: tuple[str, ...] = ()
     upstream: Upstream = Upstream()
 

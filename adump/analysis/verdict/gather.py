@@ -19,6 +19,7 @@ from adump.analysis.verdict.results import Against
 from adump.kernels.expected import Unchecked, Violation, operator_precision
 from adump.kernels.registry import References
 from adump.model.errors import AdumpError, Caveat, DamageError
+from adump.model.flow import Trace
 from adump.model.operator import ARRAY, Operator
 from adump.model.records import Status
 
@@ -60,7 +61,9 @@ class FactFinder:
             if facts.pairing is Pairing.ALONE or op.type == ARRAY:
                 return facts
             same, tensors = facts.partner.identical, (*op.outputs, *op.changed_inputs)
-            written = tuple(t.digest if same else differences.fingerprint(t) for t in tensors)
+            written = tuple(
+                Trace.of(t, None if same else differences.fingerprint(t)) for t in tensors
+            )
             return structs.replace(facts, written=written)
         except DamageError as error:
             return structs.replace(facts, damage=str(error))
