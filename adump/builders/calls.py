@@ -95,11 +95,16 @@ class RecordedFunction(Generic[R]):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         recorder = capturing.current_recorder()
         covered = active.COVERED.get() == self.type
-        if recorder is None or covered or not recorder.wants(self.type, self._name):
+        if recorder is None or covered:
+            return self._function(*args, **kwargs)
+        # A follower must learn of the kernel's writes, even if the filters exclude it.
+        if recorder.follower is None and not recorder.wants(self.type, self._name):
             return self._function(*args, **kwargs)
         tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
         info = call_info(self.type, self._name, tensors, arguments, self.details)
-        with recorder.op(info) as launch:
+        launch = recorder.op(info)
+        launch.followed = True
+        with launch:
             result = self._function(*args, **kwargs)
             add_results(launch, result)
         return result

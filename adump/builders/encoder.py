@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from adump.builders import buffers
 from adump.builders.holding import described
 from adump.builders.launch import Launch
 from adump.builders.settings import Mode, Settings, Sides
@@ -12,6 +13,7 @@ from adump.model.digests import small_digest
 from adump.model.dtypes import DType
 from adump.model.info import Keep, TensorInfo
 from adump.model.limits import MAX_RANK
+from adump.model.location import Spot
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 from adump.storage.container import BudgetSpent
@@ -22,6 +24,8 @@ from adump.storage.writer import Writer, describe_storage
 _DATA, _SHAPE = Keep.DATA, Keep.SHAPE
 _OK, _WORKSPACE, _ARRAY = Status.OK, TensorType.WORKSPACE, np.ndarray
 _LEAST_FIRST = [Keep.SHAPE, Keep.DIGEST, Keep.STATISTICS, Keep.DATA]
+# The surroundings of a tensor with gaps may take this much, and this many times its own size.
+_SURROUNDINGS_BYTES, _SURROUNDINGS_SHARE = 1 << 16, 4
 
 
 class Encoder:
@@ -30,6 +34,7 @@ class Encoder:
         most = Keep.STATISTICS if settings.mode is Mode.STATISTICS else Keep.DATA
         self._keep_inputs = Keep.DIGEST if settings.tensors is Sides.OUTPUTS else most
         self._keep_outputs = Keep.DIGEST if settings.tensors is Sides.INPUTS else most
+        self._live = settings.mode in (Mode.FULL, Mode.STATISTICS)  # tensors are as their spots say
         # Small contiguous arrays of these dtypes take the fast path, unless `max_bytes` is set.
         self._plain: dict[DType, str] = {}
         self._store_small = writer.blobs.store_small
@@ -41,6 +46,10 @@ class Encoder:
             role = tensor.type
             record = self._tensor(tensor, slots[role], _SHAPE if role else self._keep_inputs)
             slots[role] += 1
+            if spot := tensor.spot:
+                self._place(record, spot)
+                if record.address is not None and spot.location.strides and not launch.placed:
+                    record.surroundings = self._surroundings(spot)
             saved.append(record)
             if not role:
                 inputs.append(record)
@@ -101,6 +110,8 @@ class Encoder:
                 record = self._tensor(tensor, slot, again)
                 if record.digest != before.digest:
                     saved.append(record if again is keep else self._tensor(tensor, slot, keep))
+        if launch.followed:
+            self._place_results(launch, tensors, saved)
         end = End(launch.index, saved, launch.end, _OK, None, (), launch.notes)
         if launch.unstored:
             end.unstored = launch.unstored
@@ -114,13 +125,50 @@ class Encoder:
         """Complete a marker with the `tensors`, each in its slot, before operator `op`."""
         full = self._keep_inputs is self._keep_outputs is _DATA
         marker.op = op
-        marker.tensors = [self._tensor(*slot, _DATA if full else Keep.DIGEST) for slot in tensors]
+        marker.tensors = []
+        for info, slot in tensors:
+            record = self._tensor(info, slot, _DATA if full else Keep.DIGEST)
+            if info.spot:
+                self._place(record, info.spot)
+            marker.tensors.append(record)
         return marker
 
     def workspaces(self, tensors: Iterable[TensorInfo], stopped: bool) -> list[TensorRecord]:
         keep = _SHAPE if stopped else self._keep_outputs
         found = (info for info in tensors if info.type is _WORKSPACE)
         return [self._tensor(info, slot, keep) for slot, info in enumerate(found)]
+
+    def _place(self, record: TensorRecord, spot: Spot) -> None:
+        if self._live:
+            record.place = buffers.checked_place(spot, record.digest)
+        else:
+            record.place = buffers.unchecked_place(spot)
+        record.memory_strides, record.variable = spot.location.strides, spot.variable
+
+    def _place_results(
+        self, launch: Launch, tensors: Sequence[TensorInfo], saved: list[TensorRecord]
+    ) -> None:
+        """Place the outputs and the changed inputs. Only now is it known which inputs changed."""
+        spots: tuple[list[Spot | None], ...] = ([], [], [])
+        for info in tensors:
+            spots[info.type].append(info.spot)
+        placed = [(record, spot) for record in saved if (spot := spots[record.role][record.slot])]
+        results = [spot for record, spot in placed if record.role]
+        for record, spot in placed:
+            if not record.role and self._live:
+                buffers.write_in_place(spot, results, launch.order)
+        for record, spot in placed:
+            self._place(record, spot)
+
+    def _surroundings(self, spot: Spot) -> TensorRecord | None:
+        """The bytes that a kernel which ignores an input's strides would read instead."""
+        at = spot.location
+        if at.packed or not (at.on_host and self._live):
+            return None
+        most = _SURROUNDINGS_BYTES + _SURROUNDINGS_SHARE * at.nbytes
+        stop = min(max(at.stop, at.offset + at.nbytes), at.size, at.start + most)
+        data = np.frombuffer(buffers.memory(at, at.start, stop), np.uint8)
+        return self._tensor(TensorInfo(data, TensorType.INPUT), 0, _DATA)
 
     def _tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:
         value = info.tensor

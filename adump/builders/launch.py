@@ -43,6 +43,8 @@ class Launch:
     notes: tuple[str, ...] = ()
     unstored: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
+    followed = False  # its tensors get their spots, even if they are plain and share no memory
+    placed = False  # a framework's hooks have given them their spots
     saved: Sequence[TensorRecord] = ()  # the inputs as they were written
 
     def __init__(self, observer: Observer, info: OperatorInfo, site: CallSite | None) -> None:

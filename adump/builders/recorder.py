@@ -15,6 +15,7 @@ from threading import get_ident
 from typing import Any, Self
 
 from adump.builders import active, environment
+from adump.builders.buffers import Buffers
 from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.flight import FlightRecorder
 from adump.builders.following import Follower
@@ -37,6 +38,7 @@ class Recorder:
         self.settings = settings
         self.hooks = contextlib.ExitStack()  # frameworks' hooks, removed on closing
         self.follower: Follower | None = None
+        self.buffers = Buffers()
         self._filtered = bool(settings.filters())
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
@@ -229,6 +231,7 @@ class Recorder:
         self._start(launch)
         if self.follower:
             self.follower.entered(launch)
+        self.buffers.entered(launch)
         info, sink = launch.info, self._sink
         wanted = not self._filtered or self.wants(info.type, info.name, launch.step)
         if sink is None or sink.stopped or self._closed:
@@ -249,6 +252,7 @@ class Recorder:
 
     def _left(self, launch: Launch, error: BaseException | None) -> None:
         launch.end = time.time_ns()
+        self.buffers.left(launch)
         if self.follower:
             self.follower.left(launch)
         if launch.token is not None and (sink := self._sink):

@@ -14,6 +14,7 @@ from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.frameworks import frameworks
 from adump.model.limits import MAX_NESTING
+from adump.model.location import Location
 
 
 class Adapter(Protocol):
@@ -27,6 +28,9 @@ class Adapter(Protocol):
 
     def overlaps(self, tensor: Any, other: Any) -> bool:
         """Whether two tensors of this framework may share memory."""
+
+    def locate(self, tensor: Any) -> tuple[Any, Location] | None:
+        """The object that owns the tensor's memory, and where the tensor lies in it."""
 
     def held_bytes(self, tensor: Any) -> int:
         """How much memory a reference to the tensor keeps alive."""
@@ -74,6 +78,21 @@ def to_numpy(value: Any) -> Array:
         return adapter_for(value).to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise AdumpError(f"a {type(value).__name__} cannot be read as an array: {error}") from error
+
+
+def locate(value: Any) -> tuple[Any, Location] | None:
+    """As `Adapter.locate`. An array that views another framework's tensor has that one's owner."""
+    found = adapter_for(value).locate(value)
+    if found is None or not (found[1].borrowed and isinstance(found[0], np.ndarray)):
+        return found
+    lender, inner = found[0].base, found[1]
+    if not is_tensor(lender) or (outer := adapter_for(lender).locate(lender)) is None:
+        return found
+    shift = inner.base - outer[1].base
+    inner.base, inner.size = outer[1].base, outer[1].size
+    inner.offset, inner.start = inner.offset + shift, inner.start + shift
+    inner.stop += shift
+    return (outer[0], inner) if inner.start >= 0 and inner.stop <= inner.size else None
 
 
 def restored(array: Array, device: str) -> Any:

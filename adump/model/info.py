@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
+from adump.model.location import Spot
 from adump.model.records import AddressType, Batch, CallSite, DeviceInfo, Layout, Task, TensorType
 
 
@@ -48,6 +49,7 @@ class TensorInfo(_Struct, frozen=True):
     address_type: AddressType = AddressType.TRADITIONAL
     args_offset: int = 0
     details: TensorDetails | None = None
+    spot: Spot | None = None  # the recorder sets it
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -89,7 +89,7 @@ class NamedBytes(NamedTuple):
     name: str
 
 
-def name_of(named: Iterable[NamedBytes], start: int, stop: int) -> str:
+def name_of(named: Iterable[tuple[int, int, str]], start: int, stop: int) -> str:
     """The name of the variable that these bytes lie in."""
     for first, end, name in named:
         if first <= start and stop <= end:

@@ -9,8 +9,10 @@ import torch
 
 from adump.model import dtypes
 from adump.model.dtypes import Array
+from adump.model.location import Location
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @contextmanager
@@ -126,6 +128,34 @@ def overlaps(tensor: Any, other: Any) -> bool:
         return False
     (start, stop), (other_start, other_stop) = _span(tensor), _span(other)
     return start < other_stop and other_start < stop
+
+
+def locate(tensor: Any) -> tuple[Any, Location] | None:
+    if type(tensor) in _PLAIN_TYPES:
+        return _locate(tensor)
+    with torch._C.DisableTorchFunction():
+        return None if is_wrapper(type(tensor)) else _locate(tensor)
+
+
+def _locate(tensor: torch.Tensor) -> tuple[Any, Location] | None:
+    try:
+        storage = tensor.untyped_storage()
+        base, size, nbytes = storage.data_ptr(), storage.nbytes(), tensor.nbytes
+        if not (base and nbytes) or tensor.is_nested:
+            return None
+        itemsize = tensor.itemsize
+        offset = int(tensor.storage_offset()) * itemsize
+        if tensor.is_contiguous():
+            found = Location(base, size, offset, offset, offset + nbytes, nbytes)
+        else:
+            strides = tuple([step * itemsize for step in tensor.stride()])
+            found = Location.strided(base, size, offset, tensor.shape, strides, itemsize)
+    except RuntimeError:  # it is sparse, or has no storage for another reason
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        found.packed = False
+    found.on_host, found.borrowed = tensor.is_cpu, not storage.resizable()
+    return (storage, found) if found.stop <= size else None
 
 
 def held_bytes(tensor: Any) -> int:

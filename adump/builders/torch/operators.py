@@ -4,45 +4,29 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import _python_dispatch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from adump.builders.calls import split_arguments
-from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
 from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
 from adump.builders.torch.precision import accumulation, lowered_precision
-from adump.builders.torch.schema import Schema, named_leaves, schema_of
+from adump.builders.torch.schema import schema_of
+from adump.builders.torch.tensors import OperatorTensors
 from adump.model import torch_adapter
 from adump.model.info import (
-    Keep,
     OperatorDetails,
-    TensorDetails,
-    TensorInfo,
     call_info,
 )
-from adump.model.records import CallSite, TensorType
-from adump.model.tensor import UNINITIALISED
+from adump.model.records import CallSite
 from adump.model.traits import Traits
-from adump.model.values import leaves, map_leaves
-
-_VIEW = TensorDetails(keep=Keep.DIGEST, note="a view stores no data")
-_UNREAD = TensorDetails(keep=Keep.SHAPE, note="the operator does not read its values")
-_UNWRITTEN = TensorDetails(keep=Keep.SHAPE, note="uninitialised")
-_PARTLY = TensorDetails(attrs={UNINITIALISED: True})
-_PENDING = TensorDetails(keep=Keep.SHAPE, note="the transfer was still under way")
+from adump.model.values import leaves
 
 _BOOKKEEPING = ("prim", "profiler")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Hashing a large tensor for each small slice that a loop takes of it would take quadratic time.
-_LARGE_BASE, _SMALL_SHARE = 1 << 18, 16
 _REMEMBERED_NODES = 1 << 18
 
 
@@ -72,7 +56,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         self.closed = False
         self._recorder = recorder
         self._sites = _CallSites(paths)
-        self._unwritten = _Unwritten()
+        self._tensors = OperatorTensors(recorder.buffers)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -97,12 +81,13 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         given = schema.bind(args, kwargs)
         if not self._recorder.wants(schema.type, name):
             returned = func(*args, **kwargs)
-            self._unwritten.update(schema, given, returned)
+            if schema.mutated or schema.uninitialised or collective:
+                self._tensors.outputs(schema, given, returned, (), self._tensors.unrecorded_order())
             return returned
         # Run a view before recording it: its size decides whether its base is hashed.
         early = schema.view and not schema.mutated and func.namespace == "aten"
         returned = _attempt(func, args, kwargs) if early else None
-        tensors, arguments = self._inputs(schema, given, returned)
+        tensors, arguments = self._tensors.inputs(schema, given, returned)
         devices = list(dict.fromkeys(info.tensor.device for info in tensors))
         if isinstance(given.get("device"), torch.device):
             devices.insert(0, given["device"])
@@ -111,57 +96,19 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         context |= traits.stored() | ({"backward": True} if backward else {})
         context |= accumulation(schema, tensors)
         details = OperatorDetails(lowered_precision(schema, tensors), module, site, context=context)
-        with self._recorder.op(call_info(schema.type, name, tensors, arguments, details)) as launch:
+        launch = self._recorder.op(call_info(schema.type, name, tensors, arguments, details))
+        launch.followed = launch.placed = True
+        with launch:
             if returned is None:
                 returned = func(*args, **kwargs)
             final = not collective or collectives.finished(func, given, returned)
             if final and schema.computes:
                 for device in devices:  # so that a device error is raised in this operator
                     torch_adapter.synchronize(device)
-            self._unwritten.update(schema, given, returned)
-            self._add_outputs(launch, schema, given, returned, final)
+            inputs = tuple([info for info in tensors if not info.type])
+            outputs = self._tensors.outputs(schema, given, returned, inputs, launch.order, final)
+            launch.tensors = (*inputs, *outputs)
         return returned
-
-    def _inputs(
-        self, schema: Schema, given: dict[str, Any], view: Any
-    ) -> tuple[tuple[TensorInfo, ...], dict[str, Any]]:
-        plain = {name: map_leaves(_portable, value) for name, value in given.items()}
-        if "pin_memory" in plain:
-            plain["pin_memory"] = None
-        tensors, arguments = split_arguments(plain, dict.fromkeys(schema.outs, TensorType.OUTPUT))
-        shown = sum(leaf.numel() for leaf in leaves(view) if isinstance(leaf, torch.Tensor))
-
-        def limited(info: TensorInfo) -> TensorInfo:
-            if info.name in schema.unread and info.type is TensorType.INPUT:
-                return info.but(details=_UNREAD)
-            if not schema.view:
-                read = info.type is TensorType.INPUT
-                return (
-                    info.but(details=_PARTLY) if read and info.tensor in self._unwritten else info
-                )
-            if info.tensor in self._unwritten:
-                return info.but(details=_UNWRITTEN)
-            sliver = view is not None and info.tensor.numel() > _LARGE_BASE + _SMALL_SHARE * shown
-            return info.but(details=replace(_VIEW, keep=Keep.SHAPE) if sliver else _VIEW)
-
-        return tuple(map(limited, tensors)), arguments
-
-    def _add_outputs(
-        self, launch: Launch, schema: Schema, given: dict[str, Any], returned: Any, final: bool
-    ) -> None:
-        # The `out` arguments come first, where the recorded arguments expect them.
-        results = dict(pair for name in schema.outs for pair in named_leaves(name, given[name]))
-        results.update(schema.results(given, returned))
-        launch.tensors = tuple(info for info in launch.tensors if info.type is TensorType.INPUT)
-        for name, value in results.items():
-            details = None if final else _PENDING
-            if not isinstance(value, torch.Tensor):
-                value = np.asarray(value)
-            elif schema.uninitialised or (schema.view and value in self._unwritten):
-                details = _UNWRITTEN
-            elif schema.view:
-                details = _VIEW
-            launch.add(TensorInfo(value, TensorType.OUTPUT, name, details=details))
 
 
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -193,19 +140,6 @@ def _only_composite(func: Any, args: Any) -> bool:
     return not any(_has_kernel(func, key) for key in (*keys, "CompositeExplicitAutograd"))
 
 
-def _portable(value: Any) -> Any:
-    """An argument as it is stored. Two runs on different devices must get the same ones."""
-    if isinstance(value, torch.device):
-        return None
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme):
-        return str(value)
-    if isinstance(
-        value, torch.Generator | torch.ScriptObject | torch.Stream | torch.UntypedStorage
-    ):
-        return type(value).__name__
-    return value
-
-
 class _CallSites:
     """Finds an operator's module and source line. A backward operator gets its forward one's."""
 
@@ -229,34 +163,3 @@ class _CallSites:
             if len(self._nodes) > _REMEMBERED_NODES:
                 self._nodes.popitem(last=False)
         return *origin, node is not None
-
-
-class _Unwritten:
-    """The storages that `empty` made and that operators have not filled yet.
-
-    Their views get no digest, which would differ between two equal runs.
-    """
-
-    def __init__(self) -> None:
-        self._missing: Any = WeakIdKeyDictionary()
-
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return bool(self._missing) and any(
-            storage in self._missing for storage, _ in _storages(tensor)
-        )
-
-    def update(self, schema: Schema, given: dict[str, Any], returned: Any) -> None:
-        if schema.uninitialised:
-            for storage, _ in _storages(returned):
-                self._missing[storage] = storage.nbytes()
-        elif schema.mutated and schema.computes and self._missing:
-            for storage, size in _storages([given[name] for name in schema.mutated]):
-                if (missing := self._missing.pop(storage, 0) - size) > 0:
-                    self._missing[storage] = missing
-
-
-def _storages(value: Any) -> Iterator[tuple[torch.UntypedStorage, int]]:
-    for leaf in leaves(value):
-        plain = isinstance(leaf, torch.Tensor) and not torch_adapter.is_wrapper(type(leaf))
-        if plain and leaf.layout is torch.strided and torch._C._has_storage(leaf):
-            yield leaf.untyped_storage(), leaf.numel() * leaf.element_size()

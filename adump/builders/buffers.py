@@ -1,0 +1,182 @@
+"""Following the program's buffers: which tensors share one, and which write each has had last.
+
+A framework's hooks see every write to its tensors. Any other buffer may change between two recorded
+kernels, so it is compared with its digest whenever it is used, and a change counts as a write that
+nobody recorded. Where that would cost too much, its tensors get no version.
+"""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from adump.builders.launch import Launch
+from adump.model import adapters, digests
+from adump.model.info import TensorInfo
+from adump.model.location import Buffer, Location, Spot
+from adump.model.memory import name_of
+from adump.model.records import Place
+
+# Hashing a large buffer for each small slice that a loop takes of it would take quadratic time.
+_SMALL_BUFFER, _SMALLEST_SHARE = 1 << 16, 8
+_MOST_COMPARED = 8  # tensors of a launch that are tested pair by pair for shared memory
+_ARRAY, _may_share_memory = np.ndarray, np.may_share_memory
+
+
+class Buffers:
+    """The live buffers that a capture has met. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._by_owner: dict[int, Buffer] = {}
+
+    def spot(self, tensor: Any) -> Spot | None:
+        """Where a tensor is now. None if it has no elements, or no plain memory."""
+        found = adapters.locate(tensor)
+        return None if found is None else self.spot_at(*found)
+
+    def spot_at(self, owner: Any, location: Location) -> Spot:
+        buffer = self._by_owner.get(id(owner)) or self._add(owner)
+        name = name_of(buffer.names, location.start, location.stop) if buffer.names else ""
+        return Spot(buffer, location, buffer.version, name)
+
+    def _add(self, owner: Any) -> Buffer:
+        buffer, key = Buffer(next(self._numbers)), id(owner)
+        # The callback is no Python function, in which a KeyboardInterrupt would be lost.
+        buffer.reference = weakref.ref(owner, partial(self._by_owner.pop, key))
+        return self._by_owner.setdefault(key, buffer)
+
+    def live(self) -> list[Buffer]:
+        return list(self._by_owner.values())
+
+    def entered(self, launch: Launch) -> None:
+        """Give a kernel's arguments their spots, if it is followed or if they need them."""
+        if launch.placed or not (launch.followed or _layout_matters(launch.tensors)):
+            return
+        launch.followed = True
+        spots = [self.spot(info.tensor) for info in launch.tensors]
+        self._join_borrowed(spots)
+        launch.tensors = tuple(
+            info.but(spot=spot) for info, spot in zip(launch.tensors, spots, strict=True)
+        )
+
+    def left(self, launch: Launch) -> None:
+        """Count a kernel's writes. A result that only views one of its inputs is none."""
+        if launch.placed or not launch.followed:
+            return
+        given = {info.spot.buffer for info in launch.tensors if info.spot and not info.type}
+        tensors = []
+        for info in launch.tensors:
+            declared = info.spot
+            if declared and launch.token is None:  # filtered out, so nobody compares its inputs
+                declared.buffer.lent = True
+            joined = declared is not None and declared.version is None
+            if info.type and not joined and (spot := self.spot(info.tensor)):
+                if declared or spot.buffer not in given:
+                    write(spot, launch.order)
+                info = info.but(spot=spot)
+            tensors.append(info)
+        launch.tensors = tuple(tensors)
+
+    def _join_borrowed(self, spots: list[Spot | None]) -> None:
+        """Put arguments that share memory through two owners into one buffer, for this call."""
+        found = [spot for spot in spots if spot]
+        if not any(spot.location.borrowed for spot in found):
+            return
+        found.sort(key=lambda spot: spot.location.base + spot.location.start)
+        groups: list[list[Spot]] = []
+        for spot in found:
+            if groups and any(spot.location.overlaps(other.location) for other in groups[-1]):
+                groups[-1].append(spot)
+            else:
+                groups.append([spot])
+        for group in groups:
+            if len({spot.buffer for spot in group}) > 1:
+                _join(group, Buffer(next(self._numbers)))
+
+
+def checked_place(spot: Spot, digest: str) -> Place:
+    """The place of a tensor that is recorded with `digest`, after a look for unseen writes."""
+    buffer, location = spot.buffer, spot.location
+    if spot.version is None:
+        return Place(buffer.number, location.offset)
+    if not (location.packed and location.nbytes == location.size):
+        digest = ""
+    if not digest and (location.borrowed or not buffer.watched):
+        most = _SMALL_BUFFER + _SMALLEST_SHARE * location.nbytes
+        if location.size <= most and location.on_host:
+            digest = digests.digest([memory(location, 0, location.size)], location.size)
+        elif not buffer.watched:
+            return Place(buffer.number, location.offset)
+    if digest and digest != buffer.digest:
+        if buffer.digest and not spot.written:
+            buffer.version += 1
+            spot.changed_unseen = not buffer.lent
+        buffer.digest = digest
+    return Place(buffer.number, location.offset, buffer.version, spot.written)
+
+
+def write(spot: Spot, order: int) -> None:
+    """Count a write by the launch of this `order`. All its writes to a buffer make one version."""
+    buffer = spot.buffer
+    if buffer.writer != order:
+        buffer.digest = ""
+        buffer.version += 1
+        buffer.writer = order
+    if spot.version is not None:
+        spot.version, spot.written = buffer.version, True
+    if buffer.unfilled is not None:
+        buffer.unfilled = buffer.unfilled.after_writing(spot.location)
+
+
+def write_in_place(changed: Spot, results: list[Spot], order: int) -> None:
+    """Count the change of an input. A result that holds the same bytes stands for the write."""
+    at = changed.location
+    sharing = [spot for spot in results if spot.buffer is changed.buffer]
+    if any(spot.written and spot.location.overlaps(at) for spot in sharing):
+        return
+    write(next((spot for spot in sharing if spot.location == at), changed), order)
+
+
+def unchecked_place(spot: Spot) -> Place:
+    """The place of a tensor that is recorded long after its operator ran."""
+    if spot.buffer.watched:
+        return Place(spot.buffer.number, spot.location.offset, spot.version, spot.written)
+    return Place(spot.buffer.number, spot.location.offset)
+
+
+def memory(location: Location, start: int, stop: int) -> memoryview:
+    """A range of a buffer on the host. Its owner must be alive."""
+    data = (ctypes.c_ubyte * (stop - start)).from_address(location.base + start)
+    return memoryview(data).cast("B")
+
+
+def _layout_matters(tensors: Sequence[TensorInfo]) -> bool:
+    """False for the common launch, of a few contiguous NumPy arrays that share no memory."""
+    if len(tensors) > _MOST_COMPARED:
+        return True
+    views: list[Any] = []
+    for info in tensors:
+        array = info.tensor
+        if type(array) is not _ARRAY or not array.flags.c_contiguous:
+            return True
+        for other in views:
+            if _may_share_memory(array, other):
+                return True
+        views.append(array)
+    return False
+
+
+def _join(group: list[Spot], buffer: Buffer) -> None:
+    base = min(spot.location.base for spot in group)
+    size = max(spot.location.base + spot.location.size for spot in group) - base
+    for spot in group:
+        spot.buffer.lent = True
+        at, shift = spot.location, spot.location.base - base
+        at.base, at.size = base, size
+        at.offset, at.start, at.stop = at.offset + shift, at.start + shift, at.stop + shift
+        spot.buffer, spot.version = buffer, None
