@@ -56,6 +56,10 @@ class Reference(ABC):
         """Only the exact values of `expect`'s entries, which is quicker."""
         return [entry.values if entry else None for entry in self.expect(op)]
 
+    def evaluate(self, op: Operator, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """As `compute`, on other `inputs`, and with no rounding to a floating type."""
+        return self.compute(replace(op, inputs=tuple(inputs)))
+
     def alternatives(self, op: Operator, result: int, at: tuple[int, ...]) -> Iterator[Alternative]:
         """Mistakes worth testing, for a result whose worst element is `at`."""
         return iter(())

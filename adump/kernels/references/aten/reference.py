@@ -3,9 +3,11 @@
 import gc
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from adump.kernels.expected import Expected, Reference, Unchecked
 from adump.kernels.references.aten import catalogue
+from adump.model import dtypes
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
@@ -26,6 +28,15 @@ class AtenReference(Reference):
         from adump.kernels.references.aten.expectations import exact_results
 
         return exact_results(op)
+
+    def evaluate(self, op: Operator, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        if op.traits.random and op.type not in catalogue.RETURN_THEIR_DRAW:
+            raise Unchecked("it is random")
+        if "rms_norm" in op.type and op.arguments.get("eps", 0) is None and op.inputs:
+            # This default follows the recorded type; see `loading.defaults_by_type`.
+            kind = "float64" if op.inputs[0].dtype_name == "float64" else "float32"
+            op = replace(op, arguments={**op.arguments, "eps": 2 * dtypes.precision(kind).unit})
+        return super().evaluate(op, inputs)
 
 
 def _need_torch() -> None:

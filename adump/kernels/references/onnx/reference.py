@@ -62,6 +62,19 @@ class OnnxReference(Reference):
         convert = native if keeps_types else widened
         return [*map(Tensor.of, run(_with_block_size(op, node), node, convert))]
 
+    def evaluate(self, op: Operator, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        casts = op.type in ("Cast", "CastLike") and inputs and op.results
+        if casts and all(dtypes.is_floating(t.dtype_name) for t in (inputs[0], op.results[0])):
+            return [inputs[0]]
+        # These need their recorded types, which say how to quantise.
+        typed = op.type in catalogue.KEEP_TYPES or op.type in catalogue.QUANTIZERS
+        typed = (typed or op.type.startswith("DynamicQuantize")) and not casts
+        given = [
+            new if new is old else Tensor.of(new.numpy().astype(old.dtype if typed else new.dtype))
+            for old, new in zip(op.inputs, inputs, strict=True)
+        ]
+        return super().evaluate(op, given)
+
 
 def reference_for(op: Operator) -> Reference | None:
     domain = onnx_node.read(op).domain

@@ -1,0 +1,73 @@
+"""One rank's operators as a program: which results each input is made of."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from adump.model.dump import Use
+from adump.model.flow import Producers, Sources, Trace, results_of
+from adump.model.operator import Operator
+from adump.model.records import Status
+from adump.model.tensor import Tensor
+
+
+class Program:
+    """A *value* is a result that an operator wrote, named by its `Use`. A view makes no value.
+
+    It holds descriptions only, and reads no data unless the format keeps no digests.
+    """
+
+    def __init__(self, ops: Iterable[Operator]) -> None:
+        self.ops: dict[int, Operator] = {}  # by index, in the order of the run
+        self.values: dict[Use, Tensor] = {}  # as they were recorded
+        self.written: dict[int, list[Use]] = {}  # by operator, for those that wrote any
+        self.sources: dict[int, list[Sources]] = {}  # for each input of each operator
+        self.readers: dict[Use, list[tuple[int, int]]] = defaultdict(list)  # operator and slot
+        self._producers = producers = Producers()
+        for op in ops:
+            self.ops[op.index] = op
+            producers.enter(op.index, op.parent)
+            self.sources[op.index] = [self._of_input(op, tensor) for tensor in op.inputs]
+            for use, tensor in results_of(op) if op.status is Status.OK else ():
+                trace = _trace(op, tensor)
+                if _is_value(op, tensor, trace):
+                    self.values[use] = tensor
+                    self.written.setdefault(op.index, []).append(use)
+                    producers.add(use, trace)
+                elif trace.place:
+                    producers.add(use, trace._replace(content=""))
+        for index in self.written:
+            for slot, found in enumerate(self.sources[index]):
+                for use in found.writers:
+                    self.readers[use].append((index, slot))
+        self.readers = dict(self.readers)
+
+    def _of_input(self, op: Operator, tensor: Tensor) -> Sources:
+        if not (tensor.has_data and tensor.size):  # its values play no part
+            return Sources(exact=True)
+        self._producers.add_read(trace := _trace(op, tensor), op.index)
+        return self.sources_of(trace, op.index)
+
+    def sources_of(self, trace: Trace, reader: int) -> Sources:
+        """The values that a tensor is made of, such as a module's output, at operator `reader`."""
+        found = self._producers.sources(trace, reader)
+        writers = tuple(use for use in found.likely if use in self.values)
+        if writers == found.writers:
+            return found
+        whole = writers == (found.copy_of,)
+        return found._replace(writers=writers, whole=whole, exact=False, copy_of=None)
+
+    def read_by(self, index: int) -> list[Use]:
+        """The values that an operator reads."""
+        return [use for found in self.sources[index] for use in found.writers]
+
+
+def _trace(op: Operator, tensor: Tensor) -> Trace:
+    content = tensor.content_digest() if tensor.size else ""
+    # An ONNX graph names each value once, which tells apart those with equal bytes.
+    return Trace.of(tensor, f"{tensor.name} {content}" if "onnx" in op.context else content)
+
+
+def _is_value(op: Operator, tensor: Tensor, trace: Trace) -> bool:
+    if not (tensor.has_data and tensor.size):
+        return False
+    return trace.place.written if trace.place else True
