@@ -43,6 +43,7 @@ _MOST_DETAILED = 5  # failures, suggested kernels and notes
 @click.option(
     "--timeout", type=int, metavar="MS", help="Limit per kernel; -1 for none (default: recorded)."
 )
+@click.option("--poison", is_flag=True, help="Fill outputs first, to show what is never written.")
 @options.overwrite_option
 @options.json_option
 @options.source_options

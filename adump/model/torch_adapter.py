@@ -53,7 +53,16 @@ def from_numpy(array: Array) -> torch.Tensor:
 
 def restore(array: Array, device: str) -> torch.Tensor | None:
     known = device and hasattr(torch, dtypes.name_of(array.dtype))  # NumPy's arrays have no device
-    return from_numpy(array) if known else None
+    if not known:
+        return None
+    tensor, buffer = from_numpy(array), array.base
+    if isinstance(buffer, np.ndarray) and buffer.ndim == 1 and buffer.dtype == np.uint8:
+        # A view of plain bytes keeps its storage offset, which a kernel may wrongly ignore.
+        offset, rest = divmod(array.ctypes.data - buffer.ctypes.data, array.itemsize)
+        if tensor.data_ptr() == array.ctypes.data and not rest:
+            storage = torch.from_numpy(buffer).untyped_storage()
+            return tensor.set_(storage, offset, tensor.shape, tensor.stride())
+    return tensor
 
 
 class _Memory:

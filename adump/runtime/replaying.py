@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -15,13 +15,15 @@ from adump.kernels.expected import Reference, Unchecked
 from adump.kernels.registry import References
 from adump.model.dtypes import Array
 from adump.model.dump import Dump, Operators, Use
-from adump.model.errors import DamageError
+from adump.model.errors import AdumpError, DamageError
+from adump.model.flow import results_of
 from adump.model.operator import Operator
+from adump.model.poison import find as find_poison
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 from adump.readers import open_dump
 from adump.readers.payloads import with_tensors
-from adump.runtime import config, nodes, rerun
+from adump.runtime import config, memory, nodes, rerun
 from adump.runtime.choosing import (
     Implementation,
     Kernel,
@@ -30,7 +32,7 @@ from adump.runtime.choosing import (
     chosen_references,
     matching,
 )
-from adump.runtime.dataflow import DataFlow, carried, context, results_of, run_of
+from adump.runtime.dataflow import DataFlow, Link, carried, context, run_of
 from adump.runtime.signatures import signature_of
 from adump.runtime.timeouts import Watchdog
 from adump.storage.copy import write_copy
@@ -70,11 +72,13 @@ def replay(
     references: Mapping[str, Kernel | str] | None = None,
     timeout: int | None = None,
     overwrite: bool = False,
+    poison: bool = False,
 ) -> list[Replayed]:
     """Run a dump's operators again, all or only `ops`, into a new dump.
 
     `kernels` and `references` go by operator type. `ops` and `use_reference` take indices, ranges,
     names, types or shell patterns of either. `timeout` replaces the recorded sync timeouts.
+    `poison` fills the outputs that a kernel is given with a pattern, to show what it never writes.
     """
     timeout = None if timeout is None else config.timeout("timeout", timeout)
     with contextlib.nullcontext(dump) if isinstance(dump, Dump) else open_dump(dump) as source:
@@ -82,7 +86,8 @@ def replay(
         exact = chosen_references(source, use_reference, References(references))
         named = matching(source, ops)
         indices = sorted({*named, *exact}) if named else None
-        replayer = _Replayer(source, indices, chosen_kernels(source, kernels or {}), exact, timeout)
+        swapped = chosen_kernels(source, kernels or {})
+        replayer = _Replayer(source, indices, swapped, exact, timeout, poison)
         incomplete = source.incomplete
         view = Dump(
             path=source.path,
@@ -107,15 +112,17 @@ class _Replayer:
         kernels: Mapping[str, Implementation],
         exact: Mapping[int, Reference],
         timeout: int | None,
+        poison: bool,
     ) -> None:
         self.report: dict[int, Replayed] = {}
         self._dump = dump
         self._timeout = timeout
+        self._poison = poison
         # When testing a user's kernel or reference, adump's kernel must not hide another fault.
         self._on_trial = indices is None and bool(kernels or exact)
         self._runs_with: dict[int, Implementation] = {}
         self._inside: dict[int, int] = {}  # the replayed operator that each of these ran in
-        self._flow = DataFlow(self._runs_with)
+        self._flow = DataFlow(dump, self._runs_with)
         self._new: dict[Use, tuple[Tensor, Array]] = {}  # a recorded result, and its new values
         self._unsettled: dict[int, str] = {}  # operators whose results are void, and why
         self._turned: dict[Any, int] = {}  # switches that now take another branch
@@ -166,23 +173,32 @@ class _Replayer:
             if switch is not None:
                 self._unsettled[op.index] = f"op {switch} now takes another branch"
         links = self._flow.links.get(op.index, {})
-        for link in links.values():
-            if link.source.op in self._unsettled:
-                self._unsettled[op.index] = self._unsettled[link.source.op]
+        for source in self._sources(op):
+            if source.op in self._unsettled:
+                self._unsettled[op.index] = self._unsettled[source.op]
         if op.index in self._unsettled:
             raise Unchecked(self._unsettled[op.index])
         inputs, notes = list(op.inputs), []
         for slot, link in links.items():
-            if link.source in self._new:
-                made, new = self._new[link.source]
-                if (array := carried(new, made, inputs[slot])) is None:
-                    raise Unchecked(f"op {link.source.op}'s new result does not fit input {slot}")
+            if changed := [source.op for source in link.sources if source in self._new]:
+                if (array := self._carried(link, inputs[slot])) is None:
+                    raise Unchecked(f"op {changed[-1]}'s new result does not fit input {slot}")
                 inputs[slot] = rerun.holding(inputs[slot], array)
                 if link.doubt:
-                    notes.append(
-                        f"input {slot} was taken from op {link.source.op}, but {link.doubt}"
-                    )
+                    notes.append(f"input {slot} was taken from op {changed[0]}, but {link.doubt}")
         return replace(op, inputs=tuple(inputs)), notes
+
+    def _carried(self, link: Link, read: Tensor) -> Array | None:
+        """An input's new values. None if the new results do not fit it."""
+        if not link.places:
+            made, new = self._new[link.sources[0]]
+            return carried(new, made, read)
+        placed = [dict(results_of(self._dump.ops[use.op]))[use] for use in link.places]
+        values = [self._new[use][1] if use in self._new else None for use in link.sources]
+        return memory.overlaid(read, list(zip(placed, values, strict=True)))
+
+    def _sources(self, op: Operator) -> list[Use]:
+        return [use for link in self._flow.links.get(op.index, {}).values() for use in link.sources]
 
     def _attempt(self, op: Operator, fed: Operator, notes: list[str]) -> Operator:
         if not (way := self._runs_with.get(op.index)):
@@ -198,8 +214,13 @@ class _Replayer:
                 new = rerun.with_reference(fed, way.reference)
             else:
                 assert way.kernel
-                new = rerun.with_kernel(fed, way.kernel, self._watchdog(op))
+                new = rerun.with_kernel(fed, way.kernel, self._watchdog(op), self._poison)
             new = replace(new, status=Status.OK, exception=None)
+        except memory.Unbuildable as why:
+            raise AdumpError(
+                f"op {op.index} of {self._dump.path} cannot be replayed: {why}. Choose other "
+                "operators with --op, or record the call on a smaller buffer"
+            ) from why
         except (Unchecked, DamageError):
             raise
         except (Exception, SystemExit) as error:
@@ -213,6 +234,7 @@ class _Replayer:
         if way.own and self._on_trial and not same and not self._has_new_inputs(op):
             raise Unchecked("adump's kernel differs from its own")
         self._pass_on(op, changed)
+        notes = [*notes, *_unwritten(new)]
         outcome = Outcome.FAILED if new.exception else Outcome.SAME if same else Outcome.CHANGED
         entry = Replayed(op.index, op.type, op.name, outcome, way.words)
         self.report[op.index] = replace(entry, notes=tuple(notes), error=str(new.exception or ""))
@@ -246,7 +268,7 @@ class _Replayer:
             self._turned[run_of(op), op.name] = op.index
 
     def _has_new_inputs(self, op: Operator) -> bool:
-        return any(link.source in self._new for link in self._flow.links.get(op.index, {}).values())
+        return any(source in self._new for source in self._sources(op))
 
     def _kept(self, op: Operator, why: str) -> Operator:
         """The operator as recorded. With new inputs beside old outputs, a diff would blame it."""
@@ -266,6 +288,12 @@ class _Replayer:
             for limit in limits
         )
         return Watchdog(stream, event)
+
+
+def _unwritten(op: Operator) -> Iterator[str]:
+    for tensor in (tensor for tensor in op.outputs if tensor.poisoned):
+        if count := int(find_poison(tensor.numpy(), tensor.dtype_name).sum()):
+            yield f"{count:,} of the {tensor.size:,} elements of {tensor.label} were never written"
 
 
 def _changed(op: Operator, new: Operator) -> dict[Use, tuple[Tensor, Tensor]]:

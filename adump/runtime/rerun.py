@@ -9,18 +9,19 @@ import numpy as np
 from adump.kernels.catalogue import own_operator
 from adump.kernels.expected import Reference, Unchecked, targets
 from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
-from adump.model import adapters, dtypes, extensions, poison
+from adump.model import adapters, dtypes, extensions
 from adump.model.codes import OUTPUT_MISMATCH
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
-from adump.runtime import nodes
+from adump.runtime import memory, nodes
 from adump.runtime.dataflow import context, run_of
 from adump.runtime.timeouts import Watchdog
 
 _CONTROL: dict[str, Callable[..., Any]] = {nodes.SWITCH: nodes.switch, nodes.MERGE: nodes.merge}
+_IN_MEMORY = ("place", "memory_strides", "surroundings")
 
 
 def own_kernel(op: Operator) -> Callable[..., Any] | None:
@@ -30,9 +31,14 @@ def own_kernel(op: Operator) -> Callable[..., Any] | None:
     return _CONTROL.get(op.type) if run_of(op) else None
 
 
-def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) -> Operator:
-    """`op` with the results of running `kernel` on its inputs."""
-    arrays = [tensor.numpy().copy("K") for tensor in op.inputs]
+def with_kernel(
+    op: Operator, kernel: Callable[..., Any], watchdog: Watchdog, poison: bool
+) -> Operator:
+    """`op` with the results of running `kernel` on its inputs, laid out as they were recorded."""
+    places = buffer_parameters(kernel, op, _extras(op), eager=True)
+    arrays, filled = memory.rebuild([*op.inputs, *places.values()], poison)
+    buffers = dict(zip(places, arrays[len(op.inputs) :], strict=True))
+    del arrays[len(op.inputs) :]
     scalars = context(op, "scalars", list, [])
     inputs = [
         array.item()
@@ -40,14 +46,12 @@ def with_kernel(op: Operator, kernel: Callable[..., Any], watchdog: Watchdog) ->
         else adapters.restored(array, tensor.device)
         for slot, (tensor, array) in enumerate(zip(op.inputs, arrays, strict=True))
     ]
-    places = buffer_parameters(kernel, op, _extras(op), eager=True)
-    buffers = {name: _blank(tensor) for name, tensor in places.items()}
     extras = _extras(op) | {
         name: adapters.restored(blank, places[name].device) for name, blank in buffers.items()
     }
     returned = watchdog.run(lambda: call_with(kernel, op, inputs, extras), 0)
     results = outputs_of(op, returned, zip(places.values(), buffers.values(), strict=True))
-    poisoned = {t.index for t in places.values() if t.poisoned and t.type is TensorType.OUTPUT}
+    poisoned = {t.index for t in filled if t.type is TensorType.OUTPUT}
     if any(not array.ndim for array in results[len(op.outputs) :]) and places:  # a status
         results = results[: len(op.outputs)]
     in_place = not op.outputs and op.changed_inputs
@@ -101,7 +105,11 @@ def with_reference(op: Operator, reference: Reference) -> Operator:
 
 def holding(tensor: Tensor, array: Array) -> Tensor:
     """A tensor with the metadata of `tensor` and the values of `array`."""
-    kept = {"axes": tensor.axes, "batch": tensor.batch} if array.shape == tensor.shape else {}
+    kept: dict[str, Any] = {}
+    if array.shape == tensor.shape:
+        kept = {"axes": tensor.axes, "batch": tensor.batch}
+        if array.dtype == tensor.dtype and not tensor.layout:
+            kept |= {name: getattr(tensor, name) for name in _IN_MEMORY}
     return replace(
         Tensor.of(array, **kept),
         type=tensor.type,
@@ -112,12 +120,14 @@ def holding(tensor: Tensor, array: Array) -> Tensor:
         args_offset=tensor.args_offset,
         attrs=tensor.attrs,
         after=tensor.after,
+        variable=tensor.variable,
     )
 
 
 def emptied(tensor: Tensor, why: str) -> Tensor:
     """`tensor` without its data, and with `why` as its note."""
-    blank: dict[str, Any] = dict.fromkeys(("source", "stored", "after", "layout", "strides"))
+    gone = ("source", "stored", "after", "layout", "strides", "surroundings")
+    blank: dict[str, Any] = dict.fromkeys(gone)
     return replace(tensor, **blank, digest="", recorded_statistics=None, poisoned=False, note=why)
 
 
@@ -149,15 +159,8 @@ def _output(op: Operator, slot: int, array: Array) -> Tensor:
 
 
 def _with_after(tensor: Tensor, array: Array) -> Tensor:
-    after = replace(holding(tensor, array), after=None)
+    after = replace(holding(tensor.after or tensor, array), after=None, surroundings=None)
     return replace(tensor, after=None if same_values(tensor, after) else after)
-
-
-def _blank(tensor: Tensor) -> Array:
-    array = np.zeros(tensor.shape, tensor.dtype)
-    if tensor.poisoned:
-        adapters.adapter_for(array).fill(array, poison.pattern(tensor.dtype_name))
-    return array
 
 
 def _extras(op: Operator) -> dict[str, Any]:

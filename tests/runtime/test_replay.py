@@ -184,7 +184,7 @@ def test_without_edges_the_newest_equal_digest_is_taken_and_the_doubt_is_told():
     with adump.capture("run.h5"):
         for op_type in "AB":
             zeros = recorded(op_type, lambda x: x * 0)(X)
-        recorded("Double", double)(zeros)
+        recorded("Double", double)(zeros.copy())
     report = replay("run.h5", "out.h5", kernels={"B": np.square, "Double": double})
     assert outputs()[2] == (2 * X * X).tolist()
     assert report[2].notes == ("input 0 was taken from op 1, but op 0's result had the same bytes",)
