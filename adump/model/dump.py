@@ -230,10 +230,11 @@ class Dump:
         for op in self.ops:
             for t in op.tensors:
                 about = op.index, op.type, op.name, str(op.status), op.step, op.rank
-                rows.append((*about, t.type.word, t.index, t.name, t.dtype_name, t.shape, t.digest))
+                described = t.name, t.dtype_name, t.shape, t.digest, t.variable
+                rows.append((*about, t.type.word, t.index, *described))
                 if statistics:
                     measured.append(asdict(found) if (found := t.statistics()) else {})
-        columns = "op type name status step rank role slot tensor dtype shape digest"
+        columns = "op type name status step rank role slot tensor dtype shape digest variable"
         frame = pd.DataFrame(rows, columns=columns.split())
         return frame.join(pd.DataFrame(measured)) if statistics else frame
 

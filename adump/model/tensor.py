@@ -107,7 +107,7 @@ class Tensor:
         """The values in `box`. The caller must not modify them."""
         if self.source is None:
             why = self.note or "the dump keeps only its description"
-            raise AdumpError(f"{self.label} has no data: {why}")
+            raise AdumpError(f"{self.title} has no data: {why}")
         return self.source(box)
 
     def numpy(self) -> Array:

@@ -117,7 +117,8 @@ def tensor_fields(tensor: TensorResult, variable: str = "") -> Iterator[tuple[st
         if diagnosis.messages:
             yield "messages", diagnosis.messages
         unknown = "; ".join(filter(None, ("none of the known mistakes fits", diagnosis.pattern)))
-        yield "looks like", diagnosis.text or unknown
+        which = f" ({diagnosis.variables})" if diagnosis.variables else ""
+        yield "looks like", (diagnosis.text or unknown) + which
         if diagnosis.limit:
             yield "limit", diagnosis.limit
     if worst := found.worst:

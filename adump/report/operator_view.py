@@ -86,7 +86,7 @@ def sliced(tensor: Tensor, key: Key, most: int) -> Array:
         return tensor[key]
     except (IndexError, ValueError) as error:
         raise AdumpError(
-            f"--slice {spelled(key)} does not fit {tensor.label}, {tensor.signature}: {error}"
+            f"--slice {spelled(key)} does not fit {tensor.title}, {tensor.signature}: {error}"
         ) from error
 
 

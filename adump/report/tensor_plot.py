@@ -33,7 +33,7 @@ def plot_tensor(
     tensor = tensor or next((t for t in (*op.results, *op.inputs) if t.has_data), None)
     if tensor is None:
         raise AdumpError(f"op {op.index} of {dump.path} has no tensor data to draw")
-    title = f"op {op.index}  {op.name}  {tensor.label}  {tensor.signature}"
+    title = f"op {op.index}  {op.name}  {tensor.title}  {tensor.signature}"
     if key is not None:
         items = zip(tensor.axes, [*key, *[slice(None)] * len(tensor.axes)], strict=False)
         axes = () if ... in key else tuple(axis for axis, at in items if isinstance(at, slice))

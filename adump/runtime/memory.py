@@ -141,7 +141,7 @@ def overlaid(read: Tensor, writes: Sequence[tuple[Tensor, Array | None]]) -> Arr
         flat = np.ascontiguousarray(new).reshape(-1).view(np.uint8)
         return _view(flat, origin, group[read], read.dtype)
     if not read.has_data:
-        raise Unchecked(f"the dump has no data for {read.label}")
+        raise Unchecked(f"the dump has no data for {read.title}")
     recorded, buffer = np.zeros(stop - origin, np.uint8), np.zeros(stop - origin, np.uint8)
     for memory in (recorded, buffer):
         _store(_view(memory, origin, group[read], read.dtype), read.numpy())

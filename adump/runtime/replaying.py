@@ -182,10 +182,13 @@ class _Replayer:
         for slot, link in links.items():
             if changed := [source.op for source in link.sources if source in self._new]:
                 if (array := self._carried(link, inputs[slot])) is None:
-                    raise Unchecked(f"op {changed[-1]}'s new result does not fit input {slot}")
+                    raise Unchecked(
+                        f"op {changed[-1]}'s new result does not fit {inputs[slot].title}"
+                    )
                 inputs[slot] = rerun.holding(inputs[slot], array)
                 if link.doubt:
-                    notes.append(f"input {slot} was taken from op {changed[0]}, but {link.doubt}")
+                    title = inputs[slot].title
+                    notes.append(f"{title} was taken from op {changed[0]}, but {link.doubt}")
         return replace(op, inputs=tuple(inputs)), notes
 
     def _carried(self, link: Link, read: Tensor) -> Array | None:
@@ -205,7 +208,7 @@ class _Replayer:
             raise Unchecked(NO_KERNEL)
         if op.damage:
             raise Unchecked(op.damage)
-        lacking = [f"the dump has no data for {t.label}" for t in fed.inputs if not t.has_data]
+        lacking = [f"the dump has no data for {t.title}" for t in fed.inputs if not t.has_data]
         if lacking and way.kernel:  # a reference may not need that input
             raise Unchecked(lacking[0])
         start = time.time_ns()
@@ -293,7 +296,7 @@ class _Replayer:
 def _unwritten(op: Operator) -> Iterator[str]:
     for tensor in (tensor for tensor in op.outputs if tensor.poisoned):
         if count := int(find_poison(tensor.numpy(), tensor.dtype_name).sum()):
-            yield f"{count:,} of the {tensor.size:,} elements of {tensor.label} were never written"
+            yield f"{count:,} of the {tensor.size:,} elements of {tensor.title} were never written"
 
 
 def _changed(op: Operator, new: Operator) -> dict[Use, tuple[Tensor, Tensor]]:

@@ -118,6 +118,6 @@ class _Copier:
             if stored.has_data:
                 self.writer.store(record, stored)
         except DamageError:
-            self.lost.append(f"{owner}: {tensor.label} is damaged")
+            self.lost.append(f"{owner}: {tensor.title} is damaged")
             record.digest, record.note = "", "its data was damaged in the dump that it came from"
         return record

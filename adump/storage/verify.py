@@ -38,7 +38,7 @@ def _damaged_tensors(owner: str, tensors: Iterable[Tensor]) -> Iterator[str]:
                 for _ in (tensor.stored or tensor).stored_bytes():
                     pass
             except DamageError as error:
-                yield f"{owner}: {tensor.label} is damaged: {error.cause or error}"
+                yield f"{owner}: {tensor.title} is damaged: {error.cause or error}"
 
 
 def _damaged_structure(dump: StoredDump) -> list[str]:

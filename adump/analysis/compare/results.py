@@ -17,6 +17,7 @@ class Diagnosis:
     pattern: str = ""  # with no explanation: how the wrong values relate to the right ones
     limit: str = ""  # the limit of time, memory or count that cut the search short
     like: int | None = None  # the first fault of the same type with the same explanation
+    variables: str = ""  # which variables the inputs in `text` or `pattern` are
 
 
 @dataclass(frozen=True, slots=True)

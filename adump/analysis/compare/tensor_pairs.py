@@ -90,7 +90,7 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
     for tensor in op.inputs if reference.reads_every_input else ():
         if not tensor.has_data and tensor.size:
             why = f": {tensor.note}" if tensor.note else ""
-            raise Unchecked(f"no data for {tensor.label}{why}")
+            raise Unchecked(f"no data for {tensor.title}{why}")
     if op.results and not any(tensor.has_data for tensor in op.results):
         raise Unchecked(f"no data for {op.results[0].label}")
     pairs = []

@@ -1,5 +1,6 @@
 """Saying where a tensor is wrong, and why."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from adump.analysis.diagnose.explainers import Explainer
 from adump.analysis.diagnose.location import describe, describe_messages, locate
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.search import Finding, Search
+from adump.analysis.diagnose.windows import input_name
 from adump.model.operator import Operator
 
 MOST_SEARCHES = 50
@@ -50,14 +52,28 @@ def diagnose(
     with np.errstate(all="ignore"):
         where = patterns.outline(mismatch) or describe(location, axes)
         found, note = _causes(mismatch, where, history or History(), with_calls)
+        text = "; or ".join(finding.text for finding in found)
+        pattern = "" if found else patterns.describe(mismatch)
         return Diagnosis(
             where,
             kind=found[0].hypothesis.kind if found else "",
-            text="; or ".join(finding.text for finding in found),
+            text=text,
             messages=describe_messages(location, check),
-            pattern="" if found else patterns.describe(mismatch),
+            pattern=pattern,
             limit=note,
+            variables=_variables(op, text or pattern) if op else "",
         )
+
+
+def _variables(op: Operator, text: str) -> str:
+    """An explanation names arguments, so that faults in many layers share it. These are its own."""
+    named = {
+        word: tensor.variable
+        for slot, tensor in enumerate(op.inputs)
+        for word in (input_name(op, slot), tensor.name or tensor.label)
+        if tensor.variable not in ("", word) and re.search(rf"\b{re.escape(word)}(?!\w)", text)
+    }
+    return ", ".join(f"{word} is {variable}" for word, variable in named.items())
 
 
 def _causes(

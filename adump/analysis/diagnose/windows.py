@@ -38,7 +38,7 @@ class Windows:
             if tensor.has_data and tensor.size and tensor.dtype_name != dtypes.BYTES
         }
         self.links: Links = {}
-        self.names = {slot: _name(op, slot) for slot in self.memories}
+        self.names = {slot: input_name(op, slot) for slot in self.memories}
 
     def first(self) -> Call | None:
         """The call to search on, which holds the first wrong element; None if none is in budget."""
@@ -134,7 +134,8 @@ class Windows:
         return Call(self.mismatch.view_of(box), op, operands, reference, self.budget)
 
 
-def _name(op: Operator, slot: int) -> str:
+def input_name(op: Operator, slot: int) -> str:
+    """What an explanation calls an input."""
     name = op.inputs[slot].name
     # A graph names its tensors by their layer, which would part the faults of one cause.
     plain = name.isidentifier() and (name in op.arguments or name.isalpha())

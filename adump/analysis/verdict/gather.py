@@ -74,7 +74,7 @@ class FactFinder:
         reference, error = self._by_reference(op, None)
         judged = [result.label for result in reference.results]
         notes = tuple(
-            Caveat(f"beside its outputs, it changed {tensor.label}")
+            Caveat(f"beside its outputs, it changed {tensor.title}")
             for tensor in (op.changed_inputs if op.outputs else ())
             if f"{tensor.label} after" not in judged
             and tensor.digest not in [output.digest for output in op.outputs]
