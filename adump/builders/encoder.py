@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from adump.builders import buffers
+from adump.builders.harmless import pass_on_interrupt
 from adump.builders.holding import described
 from adump.builders.launch import Launch
 from adump.builders.settings import Mode, Settings, Sides
@@ -191,6 +192,7 @@ class Encoder:
         except (OSError, BudgetSpent):
             raise
         except Exception as error:  # a framework may raise anything about a tensor of its own
+            pass_on_interrupt(error)
             return self._any_tensor(described(info, f"not stored: {error}"), slot, _SHAPE)
 
     def _any_tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:

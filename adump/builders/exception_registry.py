@@ -47,7 +47,7 @@ class ExceptionRegistry:
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may launch too
         self._aging: dict[_Key, Entry] = {}
         self._resident: dict[_Key, Entry] = {}
         self._queue: deque[_Key] = deque()

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from adump.builders.harmless import pass_on_interrupt
 from adump.model import adapters, dtypes
-from adump.model.info import TensorInfo
+from adump.model.info import Keep, TensorInfo
 from adump.model.limits import MAX_RANK
 from adump.model.sources import ArraySource
 from adump.model.tensor import Tensor
@@ -19,6 +20,7 @@ def described(info: TensorInfo, note: str) -> TensorInfo:
     try:
         name, shape, device = adapters.adapter_for(info.tensor).describe(info.tensor)
     except Exception as error:
+        pass_on_interrupt(error)
         name, shape, device, note = dtypes.BYTES, (0,), "", f"not stored: {error}"
     if name not in dtypes.ITEMSIZES or len(shape) > MAX_RANK:
         name, shape, note = dtypes.BYTES, (0,), f"{note} ({name} {list(shape)})"
@@ -31,9 +33,16 @@ def copied(info: TensorInfo) -> TensorInfo:
         tensor = Tensor.of(info.tensor)
         copy = Tensor.of(tensor.numpy().copy("K"))
     except Exception as error:
+        pass_on_interrupt(error)
         return described(info, f"not stored: {error}")
     device = described(info, "").tensor.device
     return info.but(tensor=replace(copy, device=device))
+
+
+def snapshot(info: TensorInfo) -> TensorInfo:
+    """`info` with nothing left that the program could change or free."""
+    unread = info.details is not None and info.details.keep is Keep.SHAPE
+    return (described(info, "") if unread else copied(info)).but(spot=None)
 
 
 def held_bytes(info: TensorInfo) -> int:

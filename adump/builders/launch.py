@@ -3,12 +3,14 @@
 import linecache
 import os
 import traceback
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextvars import Token
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from types import FrameType, TracebackType
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from adump.model.errors import return_code
 from adump.model.info import OperatorInfo, TensorInfo
@@ -25,7 +27,25 @@ _call_sites: dict[tuple[str, int], CallSite] = {}
 
 class Observer(Protocol):
     def _entered(self, launch: "Launch") -> None: ...
-    def _left(self, launch: "Launch", error: BaseException | None) -> None: ...
+    def _left(
+        self, launch: "Launch", kind: object, error: BaseException | None, trace: object
+    ) -> None: ...
+    def _dropped(self, launch: "Launch") -> None: ...
+
+
+class _WatchedExit:
+    """`Launch.__exit__`. An interrupt can come as a function begins, before any `try` in it.
+
+    But only the `with` statement holds this callable. If it lets go while the launch is still
+    watched, the launch was cut short, and the observer hears of it at once.
+    """
+
+    def __get__(self, launch: "Launch | None", owner: object = None) -> Callable[..., None]:
+        if launch is None:  # as `ExitStack` looks it up
+            return lambda launch, *exception: launch._observer._left(launch, *exception)
+        leave = partial(launch._observer._left, launch)
+        launch.watch = weakref.ref(leave, launch._dropped)
+        return leave
 
 
 class Launch:
@@ -35,6 +55,8 @@ class Launch:
     index: int | None = None  # in the dump, once written
     parent: "Launch | None" = None
     token: "Token[Launch | None] | None" = None
+    watch: object = None  # see `_WatchedExit`
+    ended = False  # in the dump
     has_scratch = False  # workspaces or buffers, which an exception report reads again
     step = start = thread = order = 0
     end: int | None = None
@@ -66,10 +88,18 @@ class Launch:
         self._observer._entered(self)
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._observer._left(self, error)
+    if TYPE_CHECKING:
+
+        def __exit__(
+            self, kind: object, error: BaseException | None, trace: TracebackType | None
+        ) -> None: ...
+
+    else:
+        __exit__ = _WatchedExit()
+
+    def _dropped(self, watch: object) -> None:
+        self.watch = None
+        self._observer._dropped(self)
 
     def read_buffers(self) -> tuple[DeviceInfo, ...]:
         """The device infos, with what their buffers hold now."""

@@ -19,16 +19,19 @@ from adump.builders.buffers import Buffers
 from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.flight import FlightRecorder
 from adump.builders.following import Follower
+from adump.builders.harmless import pass_on_interrupt, warn
 from adump.builders.launch import READ_LATE, Launch, call_site, exception_info
 from adump.builders.settings import Mode, Settings
 from adump.builders.sink import Sink
 from adump.model import adapters, poison
-from adump.model.errors import AdumpError, invalid, warn
+from adump.model.errors import AdumpError, invalid
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
 from adump.model.validation import integer, text
 from adump.storage.records import Marker
 from adump.storage.writer import Writer
+
+_CUT_SHORT = ExceptionInfo(type="Interrupted", message="an interrupt came as it began or ended")
 
 
 class Recorder:
@@ -42,14 +45,13 @@ class Recorder:
         self._filtered = bool(settings.filters())
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
-        self._closed = self._forked = False
+        self._closed = self._finished = self._forked = False
         self._reset()
         self._open()
         self._outer = active.OWN.get()
         active.OWN.set(self)
         active.OPEN.append(self)
         self._last_error: Any = getattr(sys, "last_value", None)
-        atexit.register(self._at_exit)
 
     def _reset(self) -> None:
         self._sink: Sink | None = None
@@ -136,8 +138,8 @@ class Recorder:
 
     def flush(self) -> None:
         """Write what the flight recorder holds. In other modes this does nothing."""
-        if self._flight:
-            self._flight.write()
+        if flight := self._flight:
+            flight.write()
 
     def register(self, info: OperatorInfo) -> None:
         """Add a launch to the exception registry. It is written only if it is reported."""
@@ -206,15 +208,14 @@ class Recorder:
             launch.start, launch.step = launch.start or time.time_ns(), launch.step or self._step
             sink.begin(launch, tensors)
             sink.end(launch, tensors)
-            index = launch.index
             if tensors:
                 notes.append(READ_LATE)
         after = launch.buffers_after() if launch else ()
         if args_after is not None:
             after += (DeviceInfo("args after execute", 0, len(data := bytes(args_after)), data),)
-        if index is not None:
+        if (operator := launch or index) is not None:
             self._recorded = True
-            sink.report(index, exception, tensors, after, tuple(notes))
+            sink.report(operator, exception, tensors, after, tuple(notes))
         return entry is not None
 
     def _start(self, launch: Launch) -> None:
@@ -245,32 +246,52 @@ class Recorder:
             launch.start = time.time_ns()
             if self._direct:
                 sink.begin(launch, launch.tensors)
-            elif self._flight:
-                self._flight.begin(launch)
+            elif flight := self._flight:
+                flight.begin(launch)
         if info.task is not None:
             launch.entry = self._registry.add(launch, info.task)
 
-    def _left(self, launch: Launch, error: BaseException | None) -> None:
+    def _left(
+        self, launch: Launch, kind: object, error: BaseException | None, trace: object
+    ) -> None:
+        if error is not None and launch.token is not None:
+            launch.exception = exception_info(error, launch.info.task)
         launch.end = time.time_ns()
         self.buffers.left(launch)
         if self.follower:
             self.follower.left(launch)
-        if launch.token is not None and (sink := self._sink):
-            try:
-                self._innermost.reset(launch.token)
-            except ValueError:  # it was entered in another thread, or before a fork
-                if launch.token.var is not self._innermost:
-                    return
-            launch.token = None
-            if error is not None:
-                launch.exception = exception_info(error, launch.info.task)
-            if self._flight:
-                self._flight.end(launch)
+        self._record_end(launch)
+        launch.watch = None
+
+    def _dropped(self, launch: Launch) -> None:
+        """An interrupt has cut short `_entered` or `_left`, or has kept one from being called."""
+        if not launch.thread:
+            return
+        if self._innermost.get() is launch:
+            self._innermost.set(launch.parent)
+        if launch.end is None:  # the kernel may not have run, or may have raised
+            launch.exception = launch.exception or _CUT_SHORT
+            self._left(launch, None, None, None)
+        else:
+            self.buffers.left(launch)
+            self._record_end(launch)
+
+    def _record_end(self, launch: Launch) -> None:
+        token = launch.token
+        # A launch that began before a fork belongs to the parent.
+        if token is not None and token.var is self._innermost and (sink := self._sink):
+            try:  # noqa: SIM105, since `suppress` is slow
+                self._innermost.reset(token)
+            except (ValueError, RuntimeError):  # entered in another thread, or reset already
+                pass
+            if flight := self._flight:
+                flight.end(launch)
             else:
-                if error is not None and launch.index is None and not self._direct:
-                    launch.notes += (READ_LATE,)
+                if launch.exception and launch.index is None and not self._direct:
+                    launch.notes += () if READ_LATE in launch.notes else (READ_LATE,)
                     sink.begin(launch, launch.tensors)
                 sink.end(launch, launch.tensors)
+            launch.token = None
         if entry := launch.entry:
             launch.entry = None
             self._registry.settle(entry, launch)
@@ -302,20 +323,30 @@ class Recorder:
 
     def close(self) -> None:
         """Finish the dump. Leaving the `with` block does this, and so does a normal exit."""
-        if self._closed:
+        try:
+            self._close()
+        finally:
+            self._close()  # again, in case an interrupt has cut it short
+
+    def _close(self) -> None:
+        if self._finished:
             return
         self._closed = True
-        active.OPEN.remove(self)
-        atexit.unregister(self._at_exit)
         if active.OWN.get() is self:
             active.OWN.set(self._outer)
         self.hooks.close()
+        if sink := self._sink:
+            sink.turns.take_over()
+            if flight := self._flight:
+                flight.turns.take_over()
+            sink.annotate({"versions": environment.versions()})
+            sink.close()
         self._registry = ExceptionRegistry(0)
         self._flight = None
-        if self._sink:
-            self._sink.annotate({"versions": environment.versions()})
-            self._sink.close()
-        if not self._recorded and not (self._sink and self._sink.stopped):
+        with contextlib.suppress(ValueError):  # a signal handler may have closed it meanwhile
+            active.OPEN.remove(self)
+        self._finished = True
+        if not self._recorded and not (sink and sink.stopped):
             warn(f"{self.path} recorded nothing: {self._why_nothing()}")
 
     def _why_nothing(self) -> str:
@@ -338,12 +369,14 @@ class Recorder:
     def ended_by(self, error: BaseException) -> None:
         """The program is ending in an exception, so the dump lacks the rest of its run."""
         self.flush()
-        if self._sink and not (self._closed or self._sink.stopped):
-            self._sink.writer.mark_incomplete(f"its run ended in {type(error).__name__[:100]}")
+        if self._sink and not self._closed:
+            self._sink.mark_incomplete(f"its run ended in {type(error).__name__[:100]}")
 
     def _at_exit(self) -> None:
         error = getattr(sys, "last_value", None)  # where Python keeps an uncaught exception
-        if error is not None and error is not self._last_error and not hasattr(sys, "ps1"):
+        trace = getattr(sys, "last_traceback", None)  # pytest sets both too, for debuggers
+        uncaught = error is not self._last_error and trace and trace.tb_frame.f_back is None
+        if error is not None and uncaught and not hasattr(sys, "ps1"):
             self.ended_by(error)
         self.close()
 
@@ -353,13 +386,22 @@ def _poison(tensors: tuple[TensorInfo, ...]) -> tuple[int, ...]:
     inputs = [info.tensor for info in tensors if info.type is TensorType.INPUT]
     filled = []
     for position, info in enumerate(tensors):
-        with contextlib.suppress(Exception):  # a read-only or unsupported tensor stays as it is
+        try:
             tensor = info.tensor
             if info.type and not any(adapters.overlaps(tensor, other) for other in inputs):
                 adapter = adapters.adapter_for(tensor)
                 adapter.fill(tensor, poison.pattern(adapter.describe(tensor)[0]))
                 filled.append(position)
+        except Exception as error:  # a read-only or unsupported tensor stays as it is
+            pass_on_interrupt(error)
     return tuple(filled)
+
+
+# Registered on import, so that it runs after the handlers of the program and of its frameworks.
+@atexit.register
+def _close_all() -> None:
+    for recorder in active.OPEN[::-1]:
+        recorder._at_exit()
 
 
 def _after_fork() -> None:

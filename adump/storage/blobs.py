@@ -90,9 +90,10 @@ class BlobWriter:
                 for number, chunk in enumerate(chunks):
                     write_at(container.fd, chunk, address + number * CHUNK_BYTES)
                     sums += digests.chunk_sum(chunk)  # while the chunk is still in the CPU cache
-            except OSError:
-                with contextlib.suppress(OSError):  # free the space, which the program may need
-                    os.ftruncate(container.fd, address)
+            except OSError as error:
+                if error.errno:  # free the space, which the program may need
+                    with contextlib.suppress(OSError):
+                        os.ftruncate(container.fd, address)
                 raise
         digest = digests.digest_of_sums(sums, size)
         if digest not in self._large:

@@ -1,11 +1,10 @@
 """The HDF5 side of a dump. HDF5 only reserves space; plain writes fill it."""
 
+import atexit
 import contextlib
-import os
 import weakref
 import zlib
 from array import array
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -15,69 +14,46 @@ from adump.model.blocks import Shape
 from adump.model.digests import Bytes
 from adump.model.dtypes import DType
 from adump.storage import files, header
+from adump.storage.hdf5_files import DirectFile, ScratchFile
 
 # Room for what HDF5 adds on closing, and for the records of operators that are still running.
 _SLACK_BYTES = 16 << 10
+# HDF5 allocates less than this in one call. Its largest blocks, in a group's heap, are 64 KiB.
+_MOST_ALLOCATED = 128 << 10
+_OPEN: "weakref.WeakSet[Container]" = weakref.WeakSet()
 
 
 class BudgetSpent(Exception):
     """The file would outgrow `max_bytes`."""
 
 
-class _ErrorDeferringFile:
-    """The file object that HDF5 writes to. A failed write can make HDF5 crash the interpreter, so
-    every write reports success, and the error is raised once HDF5 has returned."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self.failure: OSError | None = None
-        self._at = self._end = 0
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (self._end if whence == os.SEEK_END else 0)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def read(self, length: int) -> bytes:
-        return os.pread(self.fd, length, self._at).ljust(length, b"\0")
-
-    def write(self, data: Bytes) -> int:
-        self._attempt(files.write_at, data, self._at)
-        self._end = max(self._end, self._at + len(data))
-        return len(data)
-
-    def truncate(self, size: int) -> None:
-        self._attempt(os.ftruncate, size)
-        self._end = size
-
-    def flush(self) -> None:
-        pass
-
-    def _attempt(self, call: Any, *arguments: Any) -> None:
-        try:
-            if self.failure is None:
-                call(self.fd, *arguments)
-        except OSError as error:
-            self.failure = error
-
-
-def _close_quietly(h5: h5py.File) -> None:
-    # Left open, HDF5 would write to the file after Python has gone.
+def _release(h5: h5py.File, file: ScratchFile | DirectFile) -> None:
+    if isinstance(file, ScratchFile):
+        file.disown()
     with contextlib.suppress(Exception):
         h5.close()
+    if isinstance(file, ScratchFile):
+        file.close()
+
+
+@atexit.register
+def _release_all() -> None:
+    """Left open, HDF5 would write to its file object after Python has gone."""
+    for container in list(_OPEN):
+        container.abandon()
 
 
 class Container:
-    def __init__(self, path: Path, overwrite: bool, max_bytes: int | None) -> None:
-        self.fd = files.create(path, overwrite)
+    def __init__(self, fd: int, max_bytes: int | None, compress: bool) -> None:
+        self.fd = fd
         self.max_bytes = max_bytes
         self.owed = 0  # bytes set aside for the tables that closing writes
         self.extents = array("Q")  # the address and size of everything reserved
         self._end = header.USER_BLOCK_BYTES
-        self._file = _ErrorDeferringFile(self.fd)
-        self._file._attempt(files.write_at, header.encode(header.Header()), 0)
+        self._unnamed: Any = None  # the newest dataset, until it has a name
+        self.interrupted = False  # so a name may have been given already
+        self._file = DirectFile(fd) if compress else ScratchFile(fd)
+        self._make_room(_SLACK_BYTES)
         self._h5 = h5py.File(
             self._file,
             "w",
@@ -86,7 +62,8 @@ class Container:
             alignment_threshold=8 << 20,  # whole pages go into the cache faster
             alignment_interval=4096,
         )
-        self._release = weakref.finalize(self, _close_quietly, self._h5)
+        weakref.finalize(self, _release, self._h5, self._file).atexit = False
+        _OPEN.add(self)
         self._h5.attrs["format"] = header.FORMAT
         self._h5.create_group("log")
         self._h5.create_group("data")
@@ -109,7 +86,8 @@ class Container:
         """A contiguous dataset that has no name yet, and its address."""
         kind = h5py.h5t.py_create(dtype, logical=True)
         space = h5py.h5s.create_simple(shape)
-        dataset = h5py.h5d.create(self._h5.id, None, kind, space, self._reserved)
+        self._keep_unnamed()
+        dataset = self._unnamed = h5py.h5d.create(self._h5.id, None, kind, space, self._reserved)
         address = dataset.get_offset() or 0  # an empty dataset has none
         self._claim(address, dataset.get_storage_size())
         return dataset, address
@@ -131,7 +109,22 @@ class Container:
         return place.byte_offset, place.size
 
     def name(self, dataset: Any, name: str) -> None:
+        if self.interrupted and name in self._h5:
+            self._h5.move(name, self._spare_name())
         h5py.h5o.link(dataset, self._h5.id, name.encode())
+        self._unnamed = None
+
+    def _keep_unnamed(self) -> None:
+        """HDF5 would hand out an unnamed dataset's space again, with its old bytes still in it."""
+        if self._unnamed is not None:
+            self.name(self._unnamed, self._spare_name())
+
+    def _spare_name(self) -> str:
+        return f"unused/{len(self._h5.require_group('unused'))}"
+
+    def _make_room(self, size: int) -> None:
+        if isinstance(self._file, ScratchFile):
+            self._file.make_room(self._end + size)
 
     def _claim(self, address: int, size: int) -> None:
         if self._file.failure:
@@ -140,18 +133,24 @@ class Container:
         self._end = max(self._end, address + size)
 
     def finish(self, metadata: bytes) -> None:
-        """Have HDF5 write its own structure."""
-        self._h5.attrs["metadata"] = metadata.decode()
-        self._h5.close()
+        """Have HDF5 write its own structure. This may be repeated after an interrupt."""
+        if self._h5:
+            self._make_room(len(metadata) + _MOST_ALLOCATED)
+            self._keep_unnamed()
+            self._h5.attrs["metadata"] = metadata.decode()
+            self._h5.close()
         if self._file.failure:
             raise self._file.failure
+        if isinstance(self._file, ScratchFile):
+            self._file.deliver(zip(self.extents[::2], self.extents[1::2], strict=True))
 
     def disown(self) -> None:
-        """In a forked child: redirect all further writes to /dev/null."""
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, self.fd, inheritable=False)
-        os.close(nowhere)
+        """Redirect all further writes to /dev/null."""
+        files.redirect_to_null(self.fd)
+        if isinstance(self._file, ScratchFile):
+            self._file.disown()
 
-    def close(self) -> None:
-        self._release()
-        os.close(self.fd)
+    def abandon(self) -> None:
+        """Close HDF5's side, if `finish` has not."""
+        _release(self._h5, self._file)
+        _OPEN.discard(self)

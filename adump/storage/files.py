@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import os
+import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,20 @@ from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, DamageError
 
 _SMALL_READ, _FAR = 1 << 16, 1 << 62
+_LONGEST_WAIT = 5.0  # seconds for a folder's lock, which some other program may hold for good
 
 
 def write_at(fd: int, data: Bytes, address: int) -> None:
     done = os.pwrite(fd, data, address)
     while done < len(data):
         done += os.pwrite(fd, memoryview(data)[done:], address + done)
+
+
+def redirect_to_null(fd: int) -> None:
+    """Let go of a file and its lock, while its descriptor stays valid for whoever still has it."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, fd, inheritable=False)
+    os.close(nowhere)
 
 
 class InputFile:
@@ -31,6 +41,7 @@ class InputFile:
         except OSError as error:
             raise AdumpError(f"cannot read {path}: {error.strerror}") from error
         self.close = weakref.finalize(self, os.close, self._fd)
+        self.close.atexit = False  # exit handlers may still need it
 
     @property
     def size(self) -> int:
@@ -78,17 +89,35 @@ def create(path: Path, overwrite: bool) -> int:
     """Create `path` and its folders, and hold its lock for as long as this process lives."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if overwrite and path.is_file():
-            if InputFile(path).has_writer():
-                raise AdumpError(
-                    f"another capture is writing {path}; put {{rank}} or {{pid}} in the path"
-                )
-            path.unlink()  # truncating would break a process that is reading it
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        with folder_locked(path.parent):
+            if overwrite and path.is_file():
+                if InputFile(path).has_writer():
+                    raise AdumpError(
+                        f"another capture is writing {path}; put {{rank}} or {{pid}} in the path"
+                    )
+                path.unlink()  # truncating would break a process that is reading it
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            with contextlib.suppress(OSError):  # without locks, a live dump reads as interrupted
+                fcntl.flock(fd, fcntl.LOCK_EX)
     except OSError as error:
         if isinstance(error, FileExistsError) and path.is_file():
             raise exists_error(path) from None
         raise AdumpError(f"cannot create {path}: {error.strerror}") from error
-    with contextlib.suppress(OSError):  # without locks, a live dump reads as an interrupted one
-        fcntl.flock(fd, fcntl.LOCK_EX)
     return fd
+
+
+@contextlib.contextmanager
+def folder_locked(folder: Path) -> Iterator[None]:
+    """Keep other captures from creating files here, if the file system can lock a folder."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, fd)
+            deadline = time.monotonic() + _LONGEST_WAIT
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a fork may share `fd` by then
+                    break
+                time.sleep(0.001)
+        yield

@@ -27,6 +27,7 @@ _LINK = struct.Struct("<QQQ")  # the next segment's address and size, checksum
 _HEAD_BYTES = _HEAD.size
 _SMALLEST_SEGMENT = 16 << 10
 _LARGEST_SEGMENT = 8 << 20  # unless one record needs more
+_SEGMENTS_TO_LARGEST = 20  # each is half as large as those before it together
 _SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
 _MOST_REHASHING = 8  # times a segment's size that the search for a valid frame may checksum
 
@@ -40,12 +41,16 @@ def _link(address: int, size: int) -> bytes:
 
 
 class LogWriter:
+    """An interrupt may cut any method short. `recover` then completes the step that was decided:
+    a frame once it is `_latest`, and a segment once it is in `segments`."""
+
     def __init__(self, container: "Container") -> None:
         self._container = container
         self._fd = container.fd
         self.segments: list[tuple[int, int]] = []
         self._held = [b""]  # the next frame, with a place for its head
-        self._free = self._at = self._limit = self._total = 0
+        self._free = self._at = self._limit = 0
+        self._latest: tuple[int, bytes, Record | Marker | None] = -1, b"", None
         self._grow(0)
 
     def hold(self, data: bytes) -> int:
@@ -64,38 +69,57 @@ class LogWriter:
             raise RecordTooLarge(f"a record of {size:,} bytes is past the limit of 64 MiB")
         if self._free + size > self._limit:
             self._grow(size)
-        return self._write(body)
+        return self._write(body, record)
 
-    def _write(self, body: bytes) -> int:
+    def recover(self) -> tuple[int, Record | Marker | None]:
+        """Make the log whole after an interrupt. Return the last record and its address."""
+        at, frame, record = self._latest
+        if self._at == at:
+            write_at(self._fd, frame, at)
+            self._held = [b""]
+            self._at = at + len(frame)
+        if self._limit != sum(self.segments[-1]) - _LINK.size:
+            self._enter_segment()
+        self._free = self._at + _HEAD_BYTES + sum(map(len, self._held[1:]))
+        return at, record
+
+    def _write(self, body: bytes, record: Record | Marker | None) -> int:
         at, held = self._at, self._held
         # The address seeds the checksum, so a frame inside a tensor's data is never taken as real.
         checksum = xxh3_64_intdigest(body, at)
         held[0] = _HEAD.pack(_MAGIC, self._free - at - _HEAD_BYTES, len(body), checksum)
         frame = b"".join([*held, body])
-        if os.pwrite(self._fd, frame, at) < len(frame):
+        self._latest = at, frame, record
+        if os.pwrite(self._fd, frame, at) < (size := len(frame)):
             write_at(self._fd, frame, at)
-        self._at = end = self._free + len(body)
-        self._held, self._free = [b""], end + _HEAD_BYTES
+        self._held = [b""]
+        self._at = at + size
+        self._free = at + size + _HEAD_BYTES
         return at
 
     def _grow(self, needed: int) -> None:
         self._container.afford(needed)
         if len(self._held) > 1:
-            self._write(b"")
-        wanted = min(max(self._total // 2, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
+            self._write(b"", None)
+        total = sum(size for _, size in self.segments[-_SEGMENTS_TO_LARGEST:])
+        wanted = min(max(total // 2, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
         wanted = int(min(wanted, max(self._container.room / 8, 2048)))
         size = max(wanted, needed + _HEAD_BYTES + 2 * _LINK.size + 1024)
         dataset, address = self._container.reserve((size,), np.dtype(np.uint8))
         self._container.name(dataset, f"log/{len(self.segments)}")
         # The file now reaches the segment's end, so a shorter one is known to be cut.
         write_at(self._fd, bytes(_LINK.size), address + size - _LINK.size)
-        if self.segments:
-            for place in (self.segments[-1][0], self._limit):
-                write_at(self._fd, _link(address, size), place)
         self.segments.append((address, size))
-        self._total += size
-        self._at, self._limit = address + _LINK.size, address + size - _LINK.size
+        self._enter_segment()
+
+    def _enter_segment(self) -> None:
+        address, size = self.segments[-1]
+        if len(self.segments) > 1:
+            for place in (self.segments[-2][0], self._limit):
+                write_at(self._fd, _link(address, size), place)
+        self._at = address + _LINK.size
         self._free = self._at + _HEAD_BYTES
+        self._limit = address + size - _LINK.size
 
 
 def read_record(file: InputFile, address: int) -> Record:

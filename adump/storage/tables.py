@@ -89,6 +89,7 @@ class Tables:
         self._markers = array("q")
         self._forms: dict[tuple[Any, ...], int] = {}
         self._cells: dict[str, bytes] = {}
+        self._added = 0, 0  # the address of the last record added whole, and the rows' size then
 
     @classmethod
     def of(cls, log: Iterable[tuple[int, Record]], problems: list[str]) -> "Tables":
@@ -116,6 +117,7 @@ class Tables:
         if isinstance(record, Marker):
             kind_number = MARKER_KINDS.index(type(record))
             self._markers.extend((kind_number, getattr(record, "id", 0), record.op, address))
+            self._added = address, len(self._rows)
             return
         op, numbers, forms = record.op, self._numbers, self._forms
         time = -1 if record.time is None else record.time
@@ -144,6 +146,22 @@ class Tables:
                 if t.place and t.place.version is not None:
                     self._buffers.extend((len(self._rows) // _ROW_BYTES, t.place.buffer))
                 self._rows += _pack_row(op, form, ended, at, t.digest.encode("ascii", "replace"))
+        self._added = address, len(self._rows)
+
+    def recover(self, address: int, record: Begin | End | Marker) -> None:
+        """Add the log's last record, of which an interrupt may have left any part in the tables."""
+        added, size = self._added
+        if added == address:
+            return
+        del self._rows[size:]
+        while self._buffers and self._buffers[-2] >= size // _ROW_BYTES:
+            del self._buffers[-2:]
+        if self._markers and self._markers[-1] == address:
+            del self._markers[-len(MARKERS) :]
+        if type(record) is Begin:
+            del self._types[record.op :], self._names[record.op :]
+            del self._numbers[record.op * _WIDTH :]
+        self.add(address, record)
 
     def operators(self) -> tuple[int, dict[str, int], Iterator[Array]]:
         """The row count, the text columns' widths, and the rows in batches."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_RANK
 from adump.model.tensor import Tensor
-from adump.storage import header, log, records, tables
+from adump.storage import files, header, log, records, tables
 from adump.storage.blobs import BlobWriter
 from adump.storage.container import BudgetSpent, Container
 from adump.storage.files import InputFile, write_at
 from adump.storage.header import Closed, Header, TablePlace
-from adump.storage.records import Begin, End, Marker, Metadata, TensorRecord
+from adump.storage.records import Begin, End, Marker, Metadata, Record, TensorRecord
 
 # Generous sizes of a table row, set aside from a budget as records are written.
 _OPERATOR_ROW_BYTES = 330
@@ -30,7 +31,11 @@ _MARKER_ROW_BYTES = 32
 
 
 class Writer:
-    """Failed writes raise OSError, and a spent budget `BudgetSpent`; then call `stop`."""
+    """Failed writes raise OSError, and a spent budget `BudgetSpent`; then call `stop`.
+
+    Any other exception, such as KeyboardInterrupt, may come at any bytecode. Call `recover` then:
+    the record that was under way is either written whole or not at all.
+    """
 
     def __init__(
         self,
@@ -47,8 +52,14 @@ class Writer:
         self._broken = False
         self._header = Header()
         self._tables = tables.Tables()
-        self._container = Container(path, overwrite, max_bytes)
+        self._tables_written: Closed | None = None
+        self._closed = False
+        self._fd = files.create(path, overwrite)
+        self.release = weakref.finalize(self, os.close, self._fd)
+        self.release.atexit = False
         try:
+            self._write_header()
+            self._container = Container(self._fd, max_bytes, compress)
             self._log = log.LogWriter(self._container)
             self._header.log = self._log.segments[0]
             self._write_header()
@@ -56,11 +67,30 @@ class Writer:
                 folder = os.open(path.parent, os.O_RDONLY)
                 os.fsync(folder)
                 os.close(folder)
-        except OSError:
-            self.discard()
+            self._file = InputFile(path)  # now, before the program changes its directory
+            self.blobs = BlobWriter(self._container, self._log, compress)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            self.release()
             raise
-        self._file = InputFile(path)  # now, before the program changes its directory
-        self.blobs = BlobWriter(self._container, self._log, compress)
+
+    def status(self) -> os.stat_result:
+        """The open file's status, whatever has become of its path."""
+        return os.fstat(self._fd)
+
+    def recover(self) -> Record | Marker | None:
+        """Make the dump whole after an interrupt, and return the last record that it holds."""
+        if self._broken or self._closed:
+            return None
+        self._container.interrupted = True
+        address, record = self._log.recover()
+        if isinstance(record, Metadata):
+            self._tables.metadata.update(record.values)
+        elif record is not None:
+            self._tables.recover(address, record)
+            if type(record) is Begin:
+                self.count = record.op + 1
+        return record
 
     def annotate(self, facts: Mapping[str, Any]) -> None:
         """Add to the dump's metadata."""
@@ -74,7 +104,12 @@ class Writer:
         if tensor.nbytes > self._container.room and not self.blobs.knows(tensor.content_digest()):
             raise BudgetSpent
         shape = tuple(tensor.packed_shape[axis] for axis in tensor.order)
-        self.blobs.store(record, shape, tensor.nbytes, tensor.stored_bytes)
+        try:
+            self.blobs.store(record, shape, tensor.nbytes, tensor.stored_bytes)
+        except Exception as error:  # callers go on to the next tensor, unless a write has failed
+            if not (isinstance(error, OSError) and error.errno):
+                self.recover()
+            raise
 
     def append(self, record: Begin | End | Marker) -> None:
         """Write a record. A `Begin` must carry `count` as its index."""
@@ -93,7 +128,7 @@ class Writer:
 
     def stop(self, reason: str, *, broken: bool) -> None:
         """Mark the capture as stopped. After a failed write (`broken`), drop further records."""
-        self._broken = broken
+        self._broken |= broken
         self.mark_incomplete(reason, stopped=True)
 
     def mark_incomplete(self, reason: str, *, stopped: bool = False) -> None:
@@ -103,31 +138,50 @@ class Writer:
             self._write_header()
 
     def close(self) -> None:
-        """Write the tables, which makes the file plain HDF5. After a failed write, just close."""
+        """`finish`, and close the file."""
         try:
-            if not self._broken:
-                self.blobs.forget()
-                self._header.closed = self._finish()
-                if self._sync:
-                    os.fsync(self._container.fd)
-                self._write_header()
+            self.finish()
         finally:
-            self._container.close()
-            self._file.close()
+            self.abandon()
+            self.release()
+
+    def finish(self) -> None:
+        """Write the tables, which makes the file plain HDF5. After a failed write, do nothing."""
+        if self._broken or self._closed:
+            return
+        self.blobs.forget()
+        closed = self._tables_written = self._tables_written or self._write_tables()
+        self._container.finish(records.encode(Metadata(self._tables.metadata)))
+        pairs = zip(self._container.extents[::2], self._container.extents[1::2], strict=True)
+        closed.size = self._file.size
+        closed.structure = tables.structure_checksum(self._file, pairs, closed.size)
+        self._header.closed = closed
+        if self._sync:
+            os.fsync(self._fd)
+        self._write_header()
+        self._closed = True
 
     def disown(self) -> None:
-        """In a forked child: make sure that nothing more reaches the parent's file."""
-        self._container.disown()
+        """Make sure that nothing more reaches the file, as a forked child must."""
+        if self.release.alive:
+            self._container.disown()
+
+    def abandon(self) -> None:
+        """Let go of the file. Until `release`, an unfinished write goes on, but to nowhere."""
+        self._closed = True
+        self.disown()
+        self._container.abandon()
+        self._file.close()
 
     def discard(self) -> None:
         """Delete the file."""
-        self._container.close()
+        self.abandon()
+        self.release()
         self.path.unlink(missing_ok=True)
 
-    def _finish(self) -> Closed:
+    def _write_tables(self) -> Closed:
         built = self._tables
-        metadata = Metadata(built.metadata)
-        metadata_address = self._log.append(metadata)
+        metadata_address = self._log.append(Metadata(built.metadata))
         operators = self._write_table("operators", tables.OPERATORS, *built.operators())
         tensors = self._write_table("tensors", tables.TENSORS, *built.tensors(self._log.segments))
         marked = built.markers()
@@ -138,11 +192,7 @@ class Writer:
 
         count = len(self._container.extents) // 2 + 1
         extents_place = self._write_table("extents", tables.EXTENTS, count, {}, extents())
-        self._container.finish(records.encode(metadata))
-        pairs = zip(self._container.extents[::2], self._container.extents[1::2], strict=True)
-        size = self._file.size
-        structure = tables.structure_checksum(self._file, pairs, size)
-        return Closed(size, metadata_address, operators, tensors, extents_place, structure, markers)
+        return Closed(0, metadata_address, operators, tensors, extents_place, "", markers)
 
     def _write_table(
         self,
@@ -162,9 +212,9 @@ class Writer:
         return TablePlace(address, count, widths, checksum.hexdigest())
 
     def _write_header(self) -> None:
-        write_at(self._container.fd, header.encode(self._header), 0)
+        write_at(self._fd, header.encode(self._header), 0)
         if self._sync:
-            os.fsync(self._container.fd)
+            os.fsync(self._fd)
 
 
 def describe_storage(record: TensorRecord, tensor: Tensor) -> None:
