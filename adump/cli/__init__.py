@@ -16,6 +16,10 @@ from adump.report.text import safe
 
 
 class _Group(click.Group):
+    def main(self, args: Any = None, *rest: Any, **more: Any) -> Any:
+        # The context's `obj` says whether this command is the whole process, or a program's call.
+        return super().main(args, *rest, **{"obj": args is None, **more})
+
     def invoke(self, ctx: click.Context) -> Any:
         shown = warnings.showwarning
 
@@ -41,7 +45,8 @@ class _Group(click.Group):
                 raise
             message = f"internal error, {error!r}; set ADUMP_DEBUG=1 for a traceback"
         finally:
-            warnings.showwarning = shown
+            if not ctx.obj:
+                warnings.showwarning = shown
         click.echo(f"adump: error: {safe(message)}", err=True)
         sys.exit(AdumpError.exit_code)
 
@@ -56,7 +61,8 @@ def main() -> None:
     Exit status: 0 success; 1 a difference, a failed operator or damage was found; 2 the command
     could not run. Start with `adump demo`.
     """
-    atexit.register(gc.freeze)  # collecting torch's objects one last time takes 0.3 s
+    if click.get_current_context().invoked_subcommand != "run":  # its script's objects must end
+        atexit.register(gc.freeze)  # collecting torch's objects one last time takes 0.3 s
 
 
 for _command in (

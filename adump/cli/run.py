@@ -104,6 +104,6 @@ def run(
         raise AdumpError("--inputs, --provider and --dim are for a .onnx model")
     if torch or torch_modules:
         settings["torch"] = "modules" if torch_modules else True
-    program = scripts.Program(target, args, module)
+    program = scripts.Program(target, args, module, click.get_current_context().obj is True)
     check_output(output, settings["overwrite"], read)
     sys.exit(program.run(capture(output, **settings)))

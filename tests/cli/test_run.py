@@ -65,3 +65,58 @@ def test_options_reach_the_capture():
 def test_nothing_is_written_for_a_bad_command(words):
     done = run(*words)
     assert (done.returncode, done.stderr.count("\n"), Path("a.h5").exists()) == (2, 1, False)
+
+
+LIFE = """
+import atexit, logging, os, pickle, sys, threading, time, warnings, weakref, numpy as np, adump
+kernel = adump.record("K")(lambda x, when: x + 1)
+class Model:
+    def __init__(self):
+        self.cycle, self.log = self, open("log.txt", "w")
+        self.log.write("never flushed")
+    def __del__(self):
+        self.log.close()
+def late(when):
+    time.sleep(0.05 * (when == "thread"))
+    kernel(np.ones(2), when)
+    print(when, pickle.loads(pickle.dumps(Model)) is Model, warnings.showwarning.__module__)
+Model()
+logging.captureWarnings(True)
+weakref.finalize(Model, late, "finalizer")
+atexit.register(late, "atexit")
+threading.Thread(target=late, args=["thread"]).start()
+about = sys.argv, sys.path[:2], __file__, __package__, __spec__ and __spec__.name, type(__loader__)
+print(about, sorted(name for name in globals() if name[0] == "_"), type(__builtins__))
+os.chdir("/")
+exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["app/__main__.py", "1 / 0"],
+        ["-m", "app", "sys.exit('why')"],
+        ["app", "sys.excepthook = lambda *_: (print(sys.exc_info()), sys.exit(3)); 1 / 0"],
+    ],
+)
+def test_a_program_lives_and_ends_as_under_python(words):
+    def outcome(*command):
+        done = subprocess.run([sys.executable, *command, *words], capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr, Path("log.txt").read_text()
+
+    Path("app").mkdir()
+    Path("app/__main__.py").write_text(LIFE)
+    assert outcome("-m", "adump", "run", "-o", "a.h5") == outcome()
+    with adump.open("a.h5") as dump:
+        assert sorted(op.attrs["when"] for op in dump.ops) == ["atexit", "finalizer", "thread"]
+        assert dump.header.closed
+
+
+def test_called_from_a_program_it_closes_the_dump_and_gives_main_back(cli, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    main = sys.modules["__main__"]
+    Path("job.py").write_text("import adump, numpy; adump.record('K')(abs)(numpy.ones(2))")
+    assert cli("run", "-o", "a.h5", "job.py").code == 0
+    assert (adump.open("a.h5").incomplete, sys.modules["__main__"]) == ("", main)
