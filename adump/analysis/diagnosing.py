@@ -6,7 +6,7 @@ from dataclasses import replace
 from adump.analysis.diagnose.diagnosis import MOST_SEARCHES
 from adump.analysis.schedule import tasks
 from adump.analysis.schedule.tasks import Job, TaskRunner
-from adump.analysis.verdict.results import OpResult
+from adump.analysis.verdict.results import Against, OpResult
 
 _FEWEST_SEARCHES = 3  # that each type of operator gets, however many types are at fault
 _TASK_FAULTS = 500
@@ -15,7 +15,8 @@ _TASK_FAULTS = 500
 def diagnose_faults(runner: TaskRunner, job: Job, faults: Sequence[OpResult]) -> None:
     """Give each fault its diagnosis. Those of one type share a task, and so what it has learnt."""
     faults = [op for op in faults if op.results]
-    batches = list(_batches(faults))
+    # Those of regions were diagnosed while their evaluated values were at hand.
+    batches = list(_batches([op for op in faults if op.against is not Against.REGION]))
     searches = max(MOST_SEARCHES // max(len(batches), 1), _FEWEST_SEARCHES)
     calls = [([(*job.parts_of(op), op) for op in batch], searches) for batch in batches]
     for batch, found in zip(batches, runner.map(tasks.diagnose_task, calls), strict=True):
@@ -39,6 +40,7 @@ def _group(faults: Sequence[OpResult]) -> None:
         if (
             found
             and found.kind
+            and op.index is not None
             and (leader := first.setdefault((op.type, found.text), op)) is not op
         ):
             like = replace(found, like=leader.index)

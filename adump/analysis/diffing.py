@@ -12,7 +12,8 @@ from typing import Any
 from adump.analysis import coverage
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnosing import diagnose_faults
-from adump.analysis.pair.operators import Pair
+from adump.analysis.pair.operators import WARM_UP, Pair
+from adump.analysis.regions.comparing import Findings
 from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
 from adump.analysis.schedule import tasks
@@ -34,6 +35,8 @@ DumpOrPath = str | os.PathLike[str] | Dump
 
 _TASK_OPS = 1000
 _TASK_BYTES = 128 << 20
+# Where the programs are the same, only their results are wanted, and those are near the end.
+_LAST_OPERATORS = 5000
 
 
 def diff(
@@ -62,7 +65,7 @@ def diff(
     if exact := across_ranks and not override:  # replicas that agree at all agree bit for bit
         override = Override(0, 0)
     parsed = RulesFile() if rules is None else read_rules_file(Path(rules))
-    finder = FactFinder(References(references), parsed, override, metrics)
+    finder = FactFinder(References(references), parsed, override, metrics, expected is not None)
     with contextlib.ExitStack() as stack:
         dumps = [
             source if isinstance(source, Dump) else stack.enter_context(open_dump(source))
@@ -78,11 +81,19 @@ def diff(
         # Another process could not open a dump that exists only in this one's memory.
         runner = TaskRunner(finder, executor if all(dump.options for dump in dumps) else None)
         problems = [problem for dump in dumps for problem in _problems(dump)]
-        if across_ranks:
-            ranks = _gather(runner, replica_pairs(runner, ours, exact), progress)
-        else:
-            ranks = _gather(runner, _pair_ranks(runner, job, problems), progress)
+        paired = (
+            replica_pairs(runner, ours, exact)
+            if across_ranks
+            else _pair_ranks(runner, job, problems)
+        )
+        notes = list(_warm_ups(paired))
+        logic: list[Findings | None] = [None] * len(paired)
+        if expected is not None:
+            logic = runner.map(tasks.regions_task, paired)
+        ranks = _gather(runner, paired, logic, progress)
         ops, gathered = decide_all(ranks), [facts for rank in ranks for facts in rank]
+        findings = [] if expected is None else _with_results(runner, paired, logic, gathered)
+        notes += dict.fromkeys(note for found in findings for note in found.notes)
         judged = sum(op.index is not None for op in ops)
         result = DiffResult(
             dumps[0].path,
@@ -92,11 +103,14 @@ def diff(
             ignored=0 if across_ranks else len(dumps[0].ops) - judged,
             problems=list(dict.fromkeys([*problems, *filter(None, map(_problem, gathered))])),
             errors=list(dict.fromkeys(facts.error for facts in gathered if facts.error)),
-            notes=[*coverage.notes(ops), *coverage.unused_patterns(parsed, dumps)],
+            notes=[*notes, *coverage.notes(ops), *coverage.unused_patterns(parsed, dumps)],
             job=job,
             left_out=[str(dump.path / name) for dump in dumps for name in dump.left_out],
             first_nonfinite=coverage.first_nonfinite(dumps[0], ops),
             unrecorded=list(dict.fromkeys(coverage.unrecorded(dumps))),
+            outputs=[output for found in findings for output in found.outputs],
+            first_token=next((found.token for found in findings if found.token), None),
+            first_divergence=next((f.divergence for f in findings if f.divergence), None),
         )
         diagnose_faults(runner, job, result.faults)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]
@@ -148,12 +162,51 @@ def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankP
     ]
 
 
+def _warm_ups(paired: Sequence[RankPairs]) -> Iterator[str]:
+    lone = [pair for *_, pairs in paired for pair in pairs if pair.how == WARM_UP]
+    ours = sum(pair.actual is not None for pair in lone)
+    aligned = "steps were aligned by their inputs"
+    if ours:
+        yield f"{aligned}; {ours:,} operators of a warm-up were judged by their references alone"
+    if theirs := len(lone) - ours:
+        yield f"{aligned}; {theirs:,} operators of the expected run's warm-up were left out"
+
+
+def _with_results(
+    runner: TaskRunner,
+    paired: Sequence[RankPairs],
+    logic: Sequence[Findings | None],
+    gathered: Sequence[Facts],
+) -> list[Findings]:
+    """Add the final results of the ranks that were not compared as programs."""
+    compared = {
+        facts.subject.index: facts.partner.results[0].comparison
+        for facts in gathered
+        if len(facts.partner.results) == 1
+    }
+    calls = []
+    for (ours, theirs, pairs), found in zip(paired, logic, strict=True):
+        if ours and theirs and found is None:
+            last = pairs[-_LAST_OPERATORS:]
+            indices = (pair.actual for pair in last if pair.actual is not None)
+            known = {
+                at: compared[at + ours.offset] for at in indices if at + ours.offset in compared
+            }
+            calls.append((replace(ours, indices=()), replace(theirs, indices=()), last, known))
+    return [*filter(None, logic), *runner.map(tasks.outputs_task, calls)]
+
+
 def _gather(
-    runner: TaskRunner, paired: Sequence[RankPairs], progress: Callable[[int, int], object] | None
+    runner: TaskRunner,
+    paired: Sequence[RankPairs],
+    logic: Sequence[Findings | None],
+    progress: Callable[[int, int], object] | None,
 ) -> list[list[Facts]]:
     """Each rank's facts, in the order of its operators."""
-    calls: list[RankPairs] = []
-    for ours, theirs, pairs in paired:
+    calls = []
+    for (ours, theirs, first_pairs), findings in zip(paired, logic, strict=True):
+        pairs = findings.pairs if findings else first_pairs
+        standings = findings.standings if findings else [None] * len(pairs)
         home = ours or theirs
         assert home is not None
         stored = home.source.path.stat().st_size if runner.executor else 0
@@ -162,7 +215,10 @@ def _gather(
             count = max(count, 100 / len(paired))
         size = max(math.ceil(len(pairs) / count), 1)
         ours, theirs = (part and replace(part, indices=()) for part in (ours, theirs))
-        calls += [(ours, theirs, pairs[at : at + size]) for at in range(0, len(pairs), size)]
+        calls += [
+            (ours, theirs, pairs[at : at + size], standings[at : at + size])
+            for at in range(0, len(pairs), size)
+        ]
     total, done = sum(len(call[-1]) for call in calls), 0
 
     def advance(position: int) -> None:

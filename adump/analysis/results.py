@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adump.analysis.coverage import FirstNonfinite
+from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.schedule.tasks import Job
 from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model import notebook
@@ -31,6 +32,9 @@ class DiffResult:
     left_out: Sequence[str] = ()  # files in a dump's folder that were not read
     first_nonfinite: Sequence[FirstNonfinite] = ()  # the first infinity or NaN, and the first NaN
     unrecorded: Sequence[str] = ()  # what a run did that its capture could not record
+    outputs: Sequence[Output] = ()  # the run's final results, against the expected run's
+    first_token: TokenDifference | None = None  # where two generations part
+    first_divergence: Divergence | None = None  # where two trainings part
 
     @property
     def counts(self) -> dict[Verdict, int]:

@@ -10,12 +10,13 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.causes import NoReference
 from adump.analysis.verdict.results import Against, OpResult, Verdict
-from adump.report import text
+from adump.report import results_view, text
 from adump.report.text import command, field, number, plural, safe
 
 _IN_FULL = 3
 _LISTED = 10
 _NAMED_TYPES = 4
+_LARGEST_RATIO = 1e3  # of an error to its limit; a larger one says no more than the two values do
 
 
 def headline(result: DiffResult) -> str:
@@ -36,7 +37,14 @@ def summary(result: DiffResult) -> str:
     parts = [f"{n:,} {verdict}" for verdict, n in counts.items() if n or verdict in always]
     if idle := sum(op.verdict is Verdict.UNCHECKED and not op.computes for op in result.ops):
         parts[-1] += f" ({idle:,} of them compute nothing)"
-    return ", ".join(parts + [f"{result.ignored:,} ignored"] * bool(result.ignored))
+    if result.ignored:
+        parts.append(f"{result.ignored:,} ignored")
+    return ", ".join(parts)
+
+
+def opening(result: DiffResult) -> str:
+    """What follows the headline: how the results compare, and then the statement."""
+    return ". ".join(filter(None, (results_view.sentence(result), statement(result))))
 
 
 def statement(result: DiffResult) -> str:
@@ -103,17 +111,24 @@ def why_not_judged(result: DiffResult) -> str:
 
 def title(op: OpResult) -> str:
     where = f"op {op.index}" if op.index is not None else f"expected op {op.expected_index}"
-    facts = [f"rank {op.rank}"] * (op.rank is not None) + [f"step {op.step}"] * bool(op.step)
-    facts += [str(op.task)] * bool(op.task)
-    return f"{where}  {op.name}  {op.type}" + f"  ({', '.join(facts)})" * bool(facts)
+    facts = []
+    if op.rank is not None:
+        facts.append(f"rank {op.rank}")
+    if op.step:
+        facts.append(f"step {op.step}")
+    if op.task:
+        facts.append(str(op.task))
+    named = f"{where}  {op.name}  {op.type}"
+    return f"{named}  ({', '.join(facts)})" if facts else named
 
 
 def tensor_fields(tensor: TensorResult, variable: str = "") -> Iterator[tuple[str, str]]:
     found, diagnosis = tensor.comparison, tensor.diagnosis
     named = f"{variable}  " if variable else ""
     yield tensor.label, f"{named}{tensor.dtype} {list(tensor.shape)}   {found.reason}"
-    if diagnosis:
-        yield "where", diagnosis.where
+    if diagnosis and (diagnosis.where or diagnosis.text):
+        if diagnosis.where:
+            yield "where", diagnosis.where
         if diagnosis.messages:
             yield "messages", diagnosis.messages
         unknown = "; ".join(filter(None, ("none of the known mistakes fits", diagnosis.pattern)))
@@ -123,7 +138,9 @@ def tensor_fields(tensor: TensorResult, variable: str = "") -> Iterator[tuple[st
             yield "limit", diagnosis.limit
     if worst := found.worst:
         got, due = text.apart(worst.actual, worst.expected)
-        times = f" ({number(worst.ratio, 3)} times the limit)" * (worst.ratio < 1e3)
+        times = (
+            f" ({number(worst.ratio, 3)} times the limit)" if worst.ratio < _LARGEST_RATIO else ""
+        )
         yield "worst", f"{list(worst.index)}  got {got}, expected {due}{times}"
     if (limits := found.smallest_tolerance) and found.tolerance:
         up = 1.006  # so that three digits still pass
@@ -140,10 +157,9 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
             yield from tensor_fields(tensor, op.variables.get(tensor.label, ""))
     if op.paired_by and op.verdict is not Verdict.FAILED:
         partner = f"expected op {op.expected_index}, paired by {op.paired_by}"
-        own = "its reference, on its own inputs; it differs from " * (
-            op.against is Against.REFERENCE
-        )
-        yield "against", own + partner
+        if op.against is Against.REFERENCE:
+            partner = f"its reference, on its own inputs; it differs from {partner}"
+        yield "against", partner
     if read := [f"{name} ({at})" for at, name in op.variables.items() if at.startswith("input")]:
         more = f" and {len(read) - _LISTED:,} more" if len(read) > _LISTED else ""
         yield "reads", ", ".join(read[:_LISTED]) + more
@@ -155,7 +171,9 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
 
 
 def next_command(result: DiffResult, op: OpResult) -> str:
-    if op.verdict is Verdict.FAULT:
+    if op.index is None:
+        return command("show", result.expected, op.expected_index)
+    if op.verdict is Verdict.FAULT and op.against is not Against.REGION:
         return command("convert", result.actual, "--op", op.index, "-o", "case.h5")
     return command("show", result.actual, op.index)
 
@@ -185,7 +203,7 @@ def _in_full(result: DiffResult, op: OpResult, alike: Sequence[OpResult]) -> Ite
 def detail(op: OpResult) -> str:
     """The most telling line about an operator."""
     wrong = next((r.comparison.reason for r in op.results if r.comparison.reason), "")
-    paired = f"paired by {op.paired_by}" * bool(op.paired_by)
+    paired = f"paired by {op.paired_by}" if op.paired_by else ""
     return (op.diagnosis and op.diagnosis.text) or op.reason or wrong or paired
 
 
@@ -213,11 +231,13 @@ def _in_brief(
 def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
     alike = _alike(result.faults)
     faults = [op for op in result.faults if not op.diagnosis or op.diagnosis.like is None]
-    if not faults:
-        yield from text.paragraph(f"{headline(result)}  {statement(result)}")
+    if said := opening(result):
+        yield from text.paragraph(f"{headline(result)}  {said}")
+        for label, value in results_view.fields(result):
+            yield from field(label, value)
         yield ""
     inherited = [op for op in result.ops if op.verdict is Verdict.INHERITED]
-    sources = [op for op in inherited if op.origin is None]
+    sources = [op for op in inherited if op.is_source]
     shown = (faults + sources or inherited[:1])[:_IN_FULL]
     for op in shown:
         yield from _in_full(result, op, alike.get(op.index, ()))
@@ -280,6 +300,9 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
     first = result.first_fault
     return {
         "passed": result.passed,
+        "outputs": result.outputs,
+        "first_token": result.first_token,
+        "first_divergence": result.first_divergence,
         "first_fault": first and operator(first),
         "counts": result.counts,
         "ignored": result.ignored,

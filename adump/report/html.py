@@ -13,13 +13,13 @@ import adump
 from adump.analysis.compare.error_map import error_map
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.results import DiffResult
-from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.analysis.verdict.results import Against, OpResult
 from adump.kernels.catalogue import own_operator
 from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
 from adump.model.flow import flow_of
 from adump.model.operator import Operator
-from adump.report import diff_view, plots, text
+from adump.report import diff_view, plots, results_view, text
 from adump.report.operator_view import metadata_fields, traceback_lines
 from adump.storage.outputs import new_file
 
@@ -43,13 +43,14 @@ def write_report(result: DiffResult, path: Path, overwrite: bool) -> None:
     )
     environment.filters["text"] = text.safe
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    sources = [op for op in result.ops if op.verdict is Verdict.INHERITED and op.origin is None]
+    sources = [op for op in result.ops if op.is_source]
     faults = result.faults + sources
     page = environment.get_template("report.html").render(
         result=result,
         version=adump.__version__,
         headline=diff_view.headline(result),
-        statement=diff_view.statement(result),
+        statement=diff_view.opening(result),
+        partings=list(results_view.fields(result)),
         summary=diff_view.summary(result),
         remarks=list(diff_view.remarks(result)),
         colours=plots.COLOURS,
@@ -108,12 +109,14 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
     }
     details: dict[str, Any] = {"metadata": [], "inputs": [], "tensors": []}
     assert result.job is not None
+    if found.index is None:  # only the expected run has it
+        return {**about, **details, "pictured": pictured}
     try:
         with result.job.reopened(found, with_pairs=pictured) as (dump, op, pairs):
             details["metadata"] = [
                 (k, text.clip(v, _LONGEST_FIELD)) for k, v in metadata_fields(op)
             ]
-            offset = (found.index or 0) - op.index
+            offset = found.index - op.index
             producers = flow_of(dump, op).producers[:_MOST_INPUTS]
             for tensor, use in zip(op.inputs, producers, strict=False):
                 producer = "source data" if tensor.digest else "not known"

@@ -100,8 +100,9 @@ def test_a_fused_operator_is_held_against_the_last_it_replaces(cli):
     actual = [ends[0], info("both", [x], [abs(y) * np.float32(1.000001)], "ConvRelu"), ends[1]]
     assert pairs(actual, expected)[1:3] == [(None, 1, ""), (1, 2, "place and shapes")]
     outcome = cli("diff", "a.h5", "e.h5")
-    assert outcome.code == 1
-    assert "conv" in outcome.out
+    assert outcome.code == 0
+    assert "judged by the growth of its error" in outcome.out
+    assert cli("diff", "a.h5", "e.h5", "--strict").code == 1
     assert "2 by name, 1 by place and shapes" in outcome.out
 
 

@@ -44,7 +44,9 @@ def test_the_earliest_fault_over_all_ranks(cli):
     write_run("a", range(4), {0: (4, 2), 3: (1, 2)}), write_run("e", range(4))
     result = adump.diff("a", "e")
     assert [(op.rank, op.name) for op in result.faults] == [(3, "op1"), (0, "op4")]
-    assert cli("diff", "a", "e").out.startswith("FAULT  op 19  op1  Scale  (rank 3)")
+    lines = cli("diff", "a", "e").out.splitlines()
+    assert lines[0].startswith("FAULT  the results differ")
+    assert "FAULT  op 19  op1  Scale  (rank 3)" in lines
 
 
 @pytest.mark.parametrize("odd", [0, 2])

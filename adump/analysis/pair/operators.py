@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import NamedTuple
 
 from adump.analysis.pair.alignment import align, in_order
+from adump.analysis.pair.steps import step_offset
 from adump.model.blocks import Shape
 from adump.model.operator import ARRAY, Operator
 from adump.model.records import Status
@@ -15,6 +16,9 @@ from adump.model.records import Status
 _SEPARATORS = str.maketrans(" ./\\", "____")
 # In names that count calls, such as `relu.7.forward`, one extra call renumbers all that follow.
 _COUNTER = re.compile(r"\.\d+(?=\.(forward|backward)$)")
+
+BY_USER = "the rules file"
+WARM_UP = "warm-up"  # the `how` of an operator in a step before those that both runs have
 
 
 class Pair(NamedTuple):
@@ -66,10 +70,10 @@ def pair(
 ) -> list[Pair]:
     """Every operator of both runs, in the actual run's order."""
     steps: dict[int, tuple[list[Outline], list[Outline]]] = defaultdict(lambda: ([], []))
-    one_step = all(len({op.step for op in side}) == 1 for side in (actual, expected))
+    offset = step_offset(_read_by_step(actual), _read_by_step(expected))
     for side, ops in enumerate((actual, expected)):
         for op in ops:
-            steps[0 if one_step else op.step][side].append(op)
+            steps[op.step + side * offset][side].append(op)
     found: dict[int, tuple[int, str]] = {}
     for ours, theirs in steps.values():
         for x, (y, how) in _Step(ours, theirs).pair(explicit).items():
@@ -78,19 +82,39 @@ def pair(
         kinds = {actual[0].type, expected[0].type}
         if len(kinds) == 1 or ARRAY in kinds:
             found[actual[0].index_] = expected[0].index_, "being the only one"
-    return list(_merged(actual, expected, found))
+    first = min((number for number, sides in steps.items() if all(sides)), default=0)
+    warm_up = [
+        Pair(None, op.index_, WARM_UP) if side else Pair(op.index_, None, WARM_UP)
+        for number, sides in steps.items()
+        if offset and number < first
+        for side, ops in enumerate(sides)
+        for op in ops
+    ]
+    indices = [
+        [op.index_ for op in ops if not offset or op.step + side * offset >= first]
+        for side, ops in enumerate((actual, expected))
+    ]
+    return [*warm_up, *merged(indices[0], indices[1], found)]
 
 
-def _merged(
-    actual: Sequence[Outline], expected: Sequence[Outline], found: Mapping[int, tuple[int, str]]
+def _read_by_step(ops: Sequence[Outline]) -> dict[int, set[str]]:
+    found: dict[int, set[str]] = defaultdict(set)
+    for op in ops:
+        found[op.step].update(op.input_digests)
+    return found
+
+
+def merged(
+    actual: Sequence[int], expected: Sequence[int], found: Mapping[int, tuple[int, str]]
 ) -> Iterator[Pair]:
+    """Both runs' operators in one order. `found` gives partners, and how they were paired."""
     taken = {partner for partner, _ in found.values()}
-    lone = [op.index_ for op in reversed(expected) if op.index_ not in taken]
-    for op in actual:
-        partner, how = found.get(op.index_, (None, ""))
+    lone = [index for index in reversed(expected) if index not in taken]
+    for index in actual:
+        partner, how = found.get(index, (None, ""))
         while lone and partner is not None and lone[-1] < partner:
             yield Pair(None, lone.pop())
-        yield Pair(op.index_, partner, how)
+        yield Pair(index, partner, how)
     yield from (Pair(None, index) for index in reversed(lone))
 
 
@@ -107,7 +131,7 @@ class _Step:
             ours = self._groups(0, lambda op: [explicit[op.name]] if op.name in explicit else [])
             theirs = self._groups(1, lambda op: [op.name])
             for name, places in ours.items():
-                self._add(zip(places, theirs.get(name, ()), strict=False), "the rules file")
+                self._add(zip(places, theirs.get(name, ()), strict=False), BY_USER)
         self.sides = _uncounted(*self.sides)
         self._unique(lambda op: [op.name], "name")
         self._unique(lambda op: [op.name.translate(_SEPARATORS)], "name")

@@ -115,6 +115,8 @@ class Evaluation:
         reference = self._references.find(op)
         if reference is None:
             raise Unchecked("no reference")
+        if op.type.startswith("aten.") and not self.program.has_places:
+            raise Unchecked("the dump does not say where tensors lay in memory")
         if op.damage or (reference.reads_every_input and _lacks_data(op)):
             raise Unchecked("the dump lacks the values of its inputs")
         inputs = [_standing_for(t, self.given(op.index, slot)) for slot, t in enumerate(op.inputs)]

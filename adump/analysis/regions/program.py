@@ -6,12 +6,20 @@ from collections.abc import Iterable
 from adump.model.dump import Use
 from adump.model.flow import Producers, Sources, Trace, results_of
 from adump.model.operator import Operator
-from adump.model.records import Status
+from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
+
+USER = "its user"
+
+
+def read_at(index: int, slot: int) -> Use:
+    return Use(index, TensorType.INPUT, slot, written=False)
 
 
 class Program:
     """A *value* is a result that an operator wrote, named by its `Use`. A view makes no value.
+
+    A *read* is an input of an operator, and a *site* is a value or a read.
 
     It holds descriptions only, and reads no data unless the format keeps no digests.
     """
@@ -40,6 +48,8 @@ class Program:
                 for use in found.writers:
                     self.readers[use].append((index, slot))
         self.readers = dict(self.readers)
+        # Without them, nothing links a slice to the tensor that it was taken from.
+        self.has_places = any(t.place and t.place.version is not None for t in self.values.values())
 
     def _of_input(self, op: Operator, tensor: Tensor) -> Sources:
         if not (tensor.has_data and tensor.size):  # its values play no part
@@ -55,6 +65,28 @@ class Program:
             return found
         whole = writers == (found.copy_of,)
         return found._replace(writers=writers, whole=whole, exact=False, copy_of=None)
+
+    def add_reader(self, name: str, tensor: Tensor, sources: Sources) -> Use:
+        """Add an operator, after all others, that only reads. It stands for the program's user."""
+        index = next(reversed(self.ops)) + 1
+        self.ops[index] = Operator(index, USER, name, inputs=(tensor,))
+        self.sources[index] = [sources]
+        for use in sources.writers:
+            self.readers.setdefault(use, []).append((index, 0))
+        return read_at(index, 0)
+
+    def tensor(self, site: Use) -> Tensor:
+        """A value or a read, as it was recorded."""
+        return self.values[site] if site.written else self.ops[site.op].inputs[site.slot]
+
+    def behind(self, site: Use) -> tuple[Use, ...]:
+        """The values that a site holds: itself, or those that it reads."""
+        return (site,) if site.written else self.sources[site.op][site.slot].writers
+
+    def reads(self, index: int) -> list[Use]:
+        """An operator's reads of tensors that have values."""
+        inputs = enumerate(self.ops[index].inputs)
+        return [read_at(index, slot) for slot, tensor in inputs if tensor.has_data and tensor.size]
 
     def read_by(self, index: int) -> list[Use]:
         """The values that an operator reads."""

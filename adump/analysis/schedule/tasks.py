@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.diagnosis import History, diagnose
-from adump.analysis.pair.operators import Outline, Pair, pair
+from adump.analysis.pair.operators import WARM_UP, Outline, Pair, pair
+from adump.analysis.regions.comparing import Findings, Known, Run, compare_programs, compare_results
 from adump.analysis.schedule.parts import RankPart
-from adump.analysis.verdict.facts import Facts, Pairing, Subject
+from adump.analysis.verdict.facts import Facts, Pairing, Standing, Subject
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import Against, OpResult
 from adump.model import threads
@@ -24,7 +25,7 @@ RankPairs = tuple[RankPart | None, RankPart | None, Sequence[Pair]]
 
 # A `Pair.how` for an operator that needs no partner, and for one whose rank has its own data.
 BY_REFERENCE, PER_RANK = "reference", "per rank"
-_UNPAIRED = {BY_REFERENCE: Pairing.ALONE, PER_RANK: Pairing.OWN_DATA}
+_UNPAIRED = {BY_REFERENCE: Pairing.ALONE, WARM_UP: Pairing.ALONE, PER_RANK: Pairing.OWN_DATA}
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,37 @@ def pair_task(finder: FactFinder, ours: RankPart | None, theirs: RankPart | None
     return pair(sides[0], sides[1], finder.rules.pairs)
 
 
-def gather_task(
+def regions_task(
     finder: FactFinder, ours: RankPart | None, theirs: RankPart | None, pairs: Sequence[Pair]
+) -> Findings | None:
+    """None if the rules for pairs can judge the runs alone, or must."""
+    return compare_programs(_runs(ours, theirs), pairs, finder) if ours and theirs else None
+
+
+def outputs_task(
+    finder: FactFinder, ours: RankPart, theirs: RankPart, pairs: Sequence[Pair], known: Known
+) -> Findings:
+    return compare_results(_runs(ours, theirs), pairs, finder, known)
+
+
+def _runs(*parts: RankPart) -> list[Run]:
+    return [Run(part.source.dump, part.offset, part.rank) for part in parts]
+
+
+def gather_task(
+    finder: FactFinder,
+    ours: RankPart | None,
+    theirs: RankPart | None,
+    pairs: Sequence[Pair],
+    standings: Sequence[Standing | None],
 ) -> list[Facts]:
     found, home = [], ours or theirs
     assert home is not None
-    for index, other, how in pairs:
+    for (index, other, how), standing in zip(pairs, standings, strict=True):
         partner = theirs.source.dump.ops[other] if theirs and other is not None else None
         op = partner if index is None else home.source.dump.ops[index]
         assert op is not None
-        if finder.rules.ignores(op.name):
+        if finder.rules.ignores(op.name) or (index is None and how == WARM_UP):
             continue
         subject = Subject(
             index=None if index is None else index + home.offset,
@@ -90,14 +112,14 @@ def gather_task(
             rank=op.rank if home.rank is None else home.rank,
             position=op.index,
             parent=None if index is None or op.parent is None else op.parent + home.offset,
-            module=op.module,
+            module=standing.module if standing and standing.module is not None else op.module,
             task=op.task,
             call_site=op.call_site,
             exception=None if index is None else op.exception,
             variables={tensor.label: tensor.variable for tensor in op.tensors if tensor.variable},
         )
         if index is None:
-            found.append(Facts(subject, Pairing.ONLY_EXPECTED, op.traits))
+            found.append(Facts(subject, Pairing.ONLY_EXPECTED, op.traits, standing=standing))
             continue
         damage = f"op {op.index}: {op.damage}" if op.damage else ""
         if partner and partner.damage:
@@ -110,6 +132,7 @@ def gather_task(
             partner_status=partner.status if partner else Status.OK,
             capture_stopped=home.source.dump.stopped,
             damage=damage,
+            standing=standing,
         )
         found.append(finder.gather(facts, op, partner))
     return found

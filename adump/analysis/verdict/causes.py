@@ -1,5 +1,6 @@
 """Why an operator got its verdict. Code reads a cause's fields; its text is only ever shown."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ class Origin(NamedTuple):
 
     op: int
     remark: str = ""  # such as its verdict
+    expected: bool = False  # it is an operator of the expected run, which the actual one lacks
 
     def __str__(self) -> str:
-        return f"op {self.op} ({self.remark})" if self.remark else f"op {self.op}"
+        op = f"expected op {self.op}" if self.expected else f"op {self.op}"
+        return f"{op} ({self.remark})" if self.remark else op
 
 
 class Cause(Struct, frozen=True, kw_only=True):
@@ -54,6 +57,43 @@ class ChangedSourceData(Cause, frozen=True):
 
     def __str__(self) -> str:
         return f"changed source data: no recorded operator produced {self.input}"
+
+
+class ChangedParameter(Cause, frozen=True):
+    name: str
+    how: str  # such as "is transposed"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.how}"
+
+
+class LogicDiffers(Cause, frozen=True):
+    """A region gives other values than its counterpart. Each side's operators are listed."""
+
+    actual: str
+    expected: str
+    error: float
+    by_growth: bool  # the region could not be evaluated, so the recorded values were compared
+
+    def __str__(self) -> str:
+        size = f"by {self.error:.2g}" if self.error < math.inf else "without bound"
+        how = f"from equal inputs, in float64, the results differ {size}"
+        if self.by_growth:
+            how = f"the results differ {size}, more than the inputs' differences explain"
+        if self.actual == self.expected:
+            does = f"both runs do {self.actual}, but on other operands" if self.actual else ""
+            does = does or "this run passes on another tensor, or another order of its elements"
+        else:
+            does = f"this run does {self.actual or 'nothing'}"
+            does += f" where the expected one does {self.expected or 'nothing'}"
+        return f"other logic: {does}; {how}"
+
+
+class NotEvaluated(Cause, frozen=True):
+    why: str
+
+    def __str__(self) -> str:
+        return f"not evaluated ({self.why}), so its region was judged by the growth of its error"
 
 
 class OtherProducer(Cause, frozen=True):

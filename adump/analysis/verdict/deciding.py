@@ -21,17 +21,19 @@ def decide(facts: Facts) -> OpResult:
     """The result that the first rule to apply gives."""
     rule, decision = next((rule, found) for rule in RULES if (found := rule(facts)))
     cause, notes = decision.cause, facts.notes + decision.notes
-    if decision.verdict is not Verdict.INHERITED:  # what differs but did not decide is worth a note
+    # What differs but did not decide is worth a note, unless the regions account for it.
+    if decision.verdict is not Verdict.INHERITED and not facts.standing:
         source = facts.upstream.inputs
         others = facts.changed, source if source and not source.origin else None
         notes += tuple(str(other) for other in others if other and other is not cause)
+    origin = cause.origin if cause else None
     return OpResult(
         **structs.asdict(facts.subject),
         verdict=decision.verdict,
         reason=str(cause or ""),
         results=decision.shown.results,
         against=decision.shown.against,
-        origin=cause.origin.op if cause and cause.origin else None,
+        origin=origin.op if origin and not origin.expected else None,
         computes=facts.traits.computes,
         unseen_inputs=facts.traits.unseen_inputs,
         notes=notes,
@@ -104,7 +106,8 @@ class _Rank:
             rank = earlier.rank if earlier.rank != facts.subject.rank else None
             before = causes.EarlierFault(rank, origin=Origin(earlier.index))
         inside = None if inner is None else causes.FaultInside(origin=Origin(inner))
-        upstream = Upstream(inputs, self._argument_cause(facts, index), inside, before)
+        region = self._region_cause(facts)
+        upstream = Upstream(inputs, self._argument_cause(facts, index), inside, before, region)
         result = self.results[at] = decide(structs.replace(facts, upstream=upstream))
 
         culprit = index if result.verdict is Verdict.FAULT else inner
@@ -112,8 +115,9 @@ class _Rank:
             self._fault_inside.setdefault(parent, culprit)
         unchecked = result.verdict is Verdict.UNCHECKED
         by_rounding = DRIFT in result.notes or (unchecked and not (is_source or result.computes))
+        by_rounding |= facts.standing is not None
         if facts.written:
-            origin = _origin(result, index, inputs)
+            origin = _origin(result, index, region if facts.standing else inputs)
             self._written[index] = _Written(origin, by_rounding, is_source, unchecked)
         for slot, trace in enumerate(facts.written):
             self._producers.add(Use(index, TensorType.OUTPUT, slot), trace)
@@ -121,6 +125,14 @@ class _Rank:
 
     def _producer(self, content: str, reader: int) -> int | None:
         return next((use.op for use in self._producers.of(content, reader)), None)
+
+    def _region_cause(self, facts: Facts) -> Cause | None:
+        if facts.standing is None:
+            return None
+        written = filter(None, map(self._written.get, facts.standing.reads))
+        origins = (facts.standing.origin, *(found.origin for found in written))
+        origin = next(filter(None, origins), None)
+        return causes.WrongInput("its data", origin=origin) if origin else None
 
     def _argument_cause(self, facts: Facts, index: int) -> Cause | None:
         origins = []

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from adump.analysis.compare.comparison import Basis, Comparison
 from adump.analysis.compare.results import TensorResult
-from adump.analysis.verdict.causes import Cause
+from adump.analysis.verdict.causes import Cause, Origin
 from adump.analysis.verdict.results import Against, Verdict
 from adump.model.flow import Trace
 from adump.model.records import CallSite, ExceptionInfo, Status, Task
@@ -59,6 +59,28 @@ class Check(Struct, frozen=True):
         return [result.comparison for result in self.results if not result.comparison.passed]
 
 
+class Logic(Enum):
+    """What evaluating both runs in float64 showed of the region that an operator is in."""
+
+    AGREES = auto()
+    DIFFERS = auto()  # and this operator stands for the region
+    OTHER_INPUT = auto()  # it is the first to read an input that the runs do not share
+    GROWN = auto()  # it agrees, but wrote a result of the run that is far off as recorded
+    UNKNOWN = auto()  # it cannot be evaluated; its region's error did not grow
+
+
+class Standing(Struct, frozen=True):
+    """An operator's part in the comparison of two programs."""
+
+    logic: Logic
+    cause: Cause | None = None
+    check: Check = Check()  # the evaluated results that differ
+    module: str | None = None  # the one at fault, if that is not the operator's own
+    reads: tuple[int, ...] = ()  # the operators that wrote its inputs
+    origin: Origin | None = None  # the fault that spoils its results, if they end a faulty region
+    far_off: bool = False  # some result of the run is, so rounding alone may not be all
+
+
 class DifferingInput(Struct, frozen=True):
     """An input that is not the same in both runs."""
 
@@ -78,6 +100,7 @@ class Upstream(Struct, frozen=True):
     arguments: Cause | None = None  # each changed argument is a wrong result of another operator
     inside: Cause | None = None  # an operator that ran inside this one is at fault
     earlier: Cause | None = None  # an earlier operator went wrong, on any rank
+    region: Cause | None = None  # by its `Standing`, its data comes from a fault
 
 
 class Facts(Struct, frozen=True):
@@ -105,6 +128,7 @@ class Facts(Struct, frozen=True):
     unit: float = 0.0  # the unit roundoff of its precision
     written: tuple[Trace, ...] = ()  # its results
     notes: tuple[str, ...] = ()
+    standing: Standing | None = None  # only if the runs were compared as programs
     upstream: Upstream = Upstream()
 
 

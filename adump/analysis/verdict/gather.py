@@ -32,6 +32,7 @@ class FactFinder:
     rules: RulesFile
     override: Override = NO_OVERRIDE
     metrics: bool = False
+    two_runs: bool = False  # the user's tolerance is then for the runs, and not for references
     # One operator's outputs are the next one's inputs, and need not be compared twice.
     _recent: dict[Hashable, Comparison] = field(default_factory=dict, compare=False, repr=False)
 
@@ -40,18 +41,22 @@ class FactFinder:
         override = self.rules.override(op.name, self.override)
         if against is Against.POISON:
             return tensor_pairs.beside_poison(op)
+        if against is Against.REGION:  # the evaluated values are not kept
+            return []
         if against is Against.DUMP:
             assert partner is not None
             return tensor_pairs.beside_partner(op, partner, override)
         if (reference := self.references.find(op)) is None:
             raise Unchecked(NoReference())
-        return tensor_pairs.beside_reference(op, reference, NO_OVERRIDE if partner else override)
+        return tensor_pairs.beside_reference(
+            op, reference, NO_OVERRIDE if partner or self.two_runs else override
+        )
 
     def gather(self, facts: Facts, op: Operator, partner: Operator | None) -> Facts:
         """`facts`, which says how the operator ended, with all that its tensors add."""
         finished = facts.status is facts.partner_status is Status.OK and not facts.damage
         try:
-            if finished and facts.pairing in (Pairing.ALONE, Pairing.PAIRED):
+            if finished and (facts.standing or facts.pairing in (Pairing.ALONE, Pairing.PAIRED)):
                 facts = self._paired(facts, op, partner) if partner else self._alone(facts, op)
                 if unstored := op.unstored or (partner.unstored if partner else ()):
                     facts = structs.replace(facts, unstored=unstored)

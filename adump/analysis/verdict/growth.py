@@ -14,18 +14,18 @@ _FEWEST_FOR_BIAS = 16
 
 
 def input_error(facts: Facts) -> float:
-    return max(_relative_error(found.comparison) for found in facts.inputs)
+    return max(relative_error(found.comparison) for found in facts.inputs)
 
 
 def output_error(facts: Facts) -> float:
-    return max(map(_relative_error, facts.partner.wrong))
+    return max(map(relative_error, facts.partner.wrong))
 
 
 def is_steep(facts: Facts) -> bool:
     """It goes by the inputs' worst elements, since an operator may pick those out."""
     inputs = [found.comparison for found in facts.inputs]
     peaks = (
-        _relative_error(c) * max((c.max_abs_error or 0) / (c.rms_error or 1), 1) for c in inputs
+        relative_error(c) * max((c.max_abs_error or 0) / (c.rms_error or 1), 1) for c in inputs
     )
     return output_error(facts) > STEEP_GROWTH * max(facts.unit, *peaks)
 
@@ -35,7 +35,7 @@ def is_gentle(facts: Facts) -> bool:
     before = facts.unit + input_error(facts)
     worst_before = max(found.comparison.ratio or 0 for found in facts.inputs)
     return all(
-        _relative_error(output) <= _GENTLE_GROWTH * before
+        relative_error(output) <= _GENTLE_GROWTH * before
         and (output.ratio or math.inf) <= 1 + _GENTLE_GROWTH * worst_before
         and (output.size <= _FEWEST_FOR_BIAS or _bias(output) <= 2 * before)
         for output in facts.partner.wrong
@@ -48,18 +48,22 @@ def is_finite(facts: Facts) -> bool:
 
 
 def is_small(facts: Facts) -> bool:
-    """Whether rounding can add up to this over a run: half the digits, and at most 10%."""
-    return output_error(facts) <= min(4 * math.sqrt(facts.unit), 0.1)
+    return output_error(facts) <= most_rounding(facts.unit)
+
+
+def most_rounding(unit: float) -> float:
+    """The relative error that rounding can add up to over a run: half the digits, at most 10%."""
+    return min(4 * math.sqrt(unit), 0.1)
 
 
 def _bias(output: Comparison) -> float:
     """The part of the relative error that a wrong scale or a constant offset would make."""
-    error, across = _relative_error(output), 2 * (1 - (output.cosine_similarity or 0))
+    error, across = relative_error(output), 2 * (1 - (output.cosine_similarity or 0))
     shared = (output.offset or 0) / (output.rms_error or 1)
     return max(math.sqrt(max(error**2 - across, 0)), error * shared)
 
 
-def _relative_error(comparison: Comparison) -> float:
+def relative_error(comparison: Comparison) -> float:
     if comparison.max_abs_error == math.inf or comparison.relative_l2_error is None:
         return math.inf
     return comparison.relative_l2_error

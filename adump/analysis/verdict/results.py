@@ -26,6 +26,7 @@ class Against(StrEnum):
     REFERENCE = "reference"
     DUMP = "dump"
     POISON = "poison"
+    REGION = "region"  # the other run's, with both evaluated in float64
 
 
 @dataclass(slots=True)
@@ -58,6 +59,11 @@ class OpResult:
     @property
     def is_culprit(self) -> bool:
         return self.verdict in (Verdict.FAULT, Verdict.FAILED)
+
+    @property
+    def is_source(self) -> bool:
+        """Whether it inherited a difference that began at no other operator."""
+        return self.verdict is Verdict.INHERITED and not (self.cause and self.cause.origin)
 
     @property
     def ratio(self) -> float | None:

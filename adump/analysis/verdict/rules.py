@@ -9,7 +9,7 @@ from collections.abc import Callable
 from adump.analysis.compare.comparison import Basis
 from adump.analysis.verdict import growth
 from adump.analysis.verdict.causes import Stated
-from adump.analysis.verdict.facts import Decision, Facts, Pairing
+from adump.analysis.verdict.facts import Decision, Facts, Logic, Pairing
 from adump.analysis.verdict.results import Verdict
 from adump.model.errors import Caveat
 from adump.model.records import Status
@@ -19,10 +19,13 @@ DRIFT = Caveat(
 )
 _BOTH_WRONG = Caveat("both dumps differ from the reference in the same way")
 _GROWN = Stated("small differences in its inputs have grown past the tolerance")
+_FAR_OFF = Stated(
+    "the programs agree in float64, but rounding has carried this result past the tolerance"
+)
 
 
 def only_in_expected(facts: Facts) -> Decision | None:
-    if facts.pairing is Pairing.ONLY_EXPECTED:
+    if facts.pairing is Pairing.ONLY_EXPECTED and not facts.standing:
         return Decision(Verdict.UNMATCHED, Stated("only in the expected dump"))
     return None
 
@@ -50,7 +53,7 @@ def no_partner(facts: Facts) -> Decision | None:
         return Decision(Verdict.UNCHECKED, Stated(f"its partner is {facts.partner_status}"))
     if facts.pairing is Pairing.OWN_DATA:
         return Decision(Verdict.UNCHECKED, Stated("no other rank had the same data"))
-    if facts.pairing is Pairing.ONLY_ACTUAL:
+    if facts.pairing is Pairing.ONLY_ACTUAL and not facts.standing:
         return Decision(Verdict.UNMATCHED, Stated("only in the actual dump"))
     return None
 
@@ -87,6 +90,14 @@ def holds_poison(facts: Facts) -> Decision | None:
     return Decision(Verdict.FAULT, None, facts.partner if has_true_values else facts.poison)
 
 
+def logic_differs(facts: Facts) -> Decision | None:
+    standing = facts.standing
+    if standing and standing.logic in (Logic.DIFFERS, Logic.OTHER_INPUT):
+        verdict = Verdict.FAULT if standing.logic is Logic.DIFFERS else Verdict.INHERITED
+        return Decision(verdict, standing.cause, standing.check)
+    return None
+
+
 def part_not_stored(facts: Facts) -> Decision | None:
     check = facts.reference if facts.pairing is Pairing.ALONE else facts.partner
     if facts.unstored and check.passed:
@@ -103,11 +114,40 @@ def reference_alone(facts: Facts) -> Decision | None:
 
 
 def agrees_with_partner(facts: Facts) -> Decision | None:
-    if not facts.partner.passed:
+    if not facts.partner.passed or (facts.standing and facts.standing.logic is Logic.GROWN):
         return None
     shared = facts.reference.failed and facts.partner_reference.failed
     notes = (_BOTH_WRONG,) if shared else ()
     return Decision(Verdict.MATCH, None, facts.partner, notes)
+
+
+def logic_agrees(facts: Facts) -> Decision | None:
+    """Both programs compute the same here, so an operator only has to be right by itself."""
+    standing = facts.standing
+    if standing is None or _is_for_the_pair(facts):
+        return None
+    shown = facts.partner if facts.partner.results else facts.reference
+    if facts.upstream.region:
+        return Decision(Verdict.INHERITED, facts.upstream.region, shown)
+    if standing.logic is Logic.GROWN:
+        return Decision(Verdict.INHERITED, _FAR_OFF, shown)
+    if not facts.traits.computes:
+        return Decision(Verdict.UNCHECKED, Stated("it computes nothing"))
+    if facts.reference.passed:
+        return Decision(Verdict.MATCH, None, facts.reference)
+    if standing.logic is Logic.AGREES and facts.pairing is Pairing.ONLY_EXPECTED:
+        return Decision(Verdict.MATCH)
+    return Decision(Verdict.UNCHECKED, standing.cause or facts.reference.cause, facts.reference)
+
+
+def _is_for_the_pair(facts: Facts) -> bool:
+    """Whether its partner makes the same call, and the later rules can say more by that."""
+    assert facts.standing is not None
+    if not (facts.same_call and facts.partner.failed) or facts.changed or facts.upstream.region:
+        return False
+    if not facts.inputs:
+        return True
+    return facts.standing.far_off and _overflow(facts) is not None
 
 
 def not_comparable(facts: Facts) -> Decision | None:
@@ -149,7 +189,12 @@ def other_shape(facts: Facts) -> Decision | None:
 
 def overflows(facts: Facts) -> Decision | None:
     """One side is too narrow for the result. Each may be rounded rightly, yet the run is spoilt."""
-    if facts.upstream.inputs or not facts.reference.passed:
+    cause = None if facts.upstream.inputs else _overflow(facts)
+    return Decision(Verdict.FAULT, cause, facts.partner) if cause else None
+
+
+def _overflow(facts: Facts) -> Stated | None:
+    if not facts.reference.passed:
         return None
     for result in facts.partner.results:
         ours, theirs = result.comparison.actual_inf or 0, result.comparison.expected_inf or 0
@@ -157,11 +202,7 @@ def overflows(facts: Facts) -> Decision | None:
             found.comparison.max_abs_error == math.inf for found in facts.inputs
         ):
             side = f"its {result.dtype} result" if ours > theirs else "the expected result"
-            return Decision(
-                Verdict.FAULT,
-                Stated(f"overflow: {side} is infinite where the other is not"),
-                facts.partner,
-            )
+            return Stated(f"overflow: {side} is infinite where the other is not")
     return None
 
 
@@ -231,9 +272,11 @@ RULES: list[Callable[[Facts], Decision | None]] = [
     fault_inside,
     fails_reference,
     holds_poison,
+    logic_differs,
     part_not_stored,
     reference_alone,
     agrees_with_partner,
+    logic_agrees,
     not_comparable,
     wrong_number_passed_in,
     unseen_inputs,
