@@ -11,6 +11,7 @@ from adump.analysis.schedule.replicas import NO_MAJORITY
 from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.model.dump import Dump
 from adump.model.errors import Caveat
+from adump.storage import family
 from adump.storage.unrecorded import read as read_unrecorded
 
 _LAST_OPERATORS = 8  # those whose data is searched for NaN even if equal digests skipped it
@@ -58,6 +59,8 @@ def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:
     """What the captures say that they missed. With two dumps, each entry names its own."""
     for dump in dumps:
         where = f" (in {dump.path})" if len(dumps) > 1 else ""
+        if count := len(family.children_of(dump.metadata)):  # a whole run lists none
+            yield f"child processes, whose {count:,} dumps are beside it; give the folder{where}"
         for part in dump.parts():
             yield from (what + where for what in read_unrecorded(part.metadata))
 

@@ -17,7 +17,7 @@ from adump.analysis.regions.comparing import Findings
 from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
 from adump.analysis.schedule import tasks
-from adump.analysis.schedule.parts import RankPart, rank_parts
+from adump.analysis.schedule.parts import rank_parts
 from adump.analysis.schedule.replicas import replica_pairs
 from adump.analysis.schedule.tasks import BY_REFERENCE, Job, RankPairs, TaskRunner
 from adump.analysis.verdict.deciding import decide_all
@@ -75,7 +75,7 @@ def diff(
         _check_pairs(parsed, dumps)
         ours = rank_parts(dumps[0])
         theirs = rank_parts(dumps[1]) if expected is not None else ours if across_ranks else []
-        if across_ranks and len(ours) < 2:
+        if across_ranks and len({part.rank for part in ours}) < 2:
             raise AdumpError(f"{dumps[0].path} has one rank; give a folder with a dump per rank")
         job = Job(finder, ours, theirs)
         # Another process could not open a dump that exists only in this one's memory.
@@ -146,16 +146,18 @@ def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankP
             (part, None, [Pair(index, None, BY_REFERENCE) for index in part.indices])
             for part in job.actual
         ]
-    sides: list[tuple[RankPart | None, RankPart | None]]
-    if len(job.expected) == 1 and (len(job.actual) == 1 or job.expected[0].rank is None):
-        sides = [(part, job.expected[0]) for part in job.actual]
-    else:
-        ours, theirs = ({s.rank or 0: s for s in side} for side in (job.actual, job.expected))
-        sides = [(ours.get(rank), theirs.get(rank)) for rank in sorted(ours | theirs)]
-        for rank in sorted(ours.keys() ^ theirs.keys()):
-            problems.append(
-                f"rank {rank} is missing from the {'expected' if rank in ours else 'actual'} run"
-            )
+    ours, theirs = (
+        {(part.rank or 0, part.process): part for part in side}
+        for side in (job.actual, job.expected)
+    )
+    ranks, expected_ranks = ({rank for rank, _ in side} for side in (ours, theirs))
+    if len(expected_ranks) == 1 and (len(ranks) == 1 or job.expected[0].rank is None):
+        theirs = {(rank, part.process): part for rank in ranks for part in job.expected}
+    sides = [(ours.get(key), theirs.get(key)) for key in sorted(ours | theirs)]
+    for rank, process in sorted(ours.keys() ^ theirs.keys()):
+        what = f"child process {process} of rank {rank}" if process else f"rank {rank}"
+        lacking = "expected" if (rank, process) in ours else "actual"
+        problems.append(f"{what} is missing from the {lacking} run")
     return [
         (*side, pairs)
         for side, pairs in zip(sides, runner.map(tasks.pair_task, sides), strict=True)
@@ -227,10 +229,12 @@ def _gather(
         if progress:
             progress(done, total)
 
-    ranks: dict[int | None, list[Facts]] = {}
-    for found in runner.map(tasks.gather_task, calls, advance):
+    ranks: dict[tuple[int | None, int], list[Facts]] = {}
+    gathered = runner.map(tasks.gather_task, calls, advance)
+    for (ours, theirs, *_), found in zip(calls, gathered, strict=True):
+        process = max(part.process for part in (ours, theirs) if part)
         for facts in found:
-            ranks.setdefault(facts.subject.rank, []).append(facts)
+            ranks.setdefault((facts.subject.rank, process), []).append(facts)
     if len(paired) > len(ranks):  # against several ranks, one rank's operators come in pieces
         for rank in ranks.values():
             rank.sort(key=lambda facts: facts.subject.position)

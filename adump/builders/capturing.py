@@ -3,9 +3,14 @@
 import importlib
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from adump.builders import active, environment
+from adump.builders.children import lineage
+from adump.builders.children.lineage import Parent
 from adump.builders.recorder import Recorder
 from adump.builders.settings import Mode, Settings, Sides
 from adump.model import extensions
@@ -76,16 +81,61 @@ def capture(
         raise invalid("torch", torch, 'True, False or "modules"')
     if not torch and (settings.train_steps or settings.tokens):
         raise AdumpError("training steps and tokens are found only with --torch (torch=True)")
-    hooks = [_hooks(name) for name in (*_TORCH[torch], *frameworks)]  # before a file is made
-    recorder = Recorder(settings)
-    for target in hooks:
-        with extensions.running(target):
-            recorder.hooks.enter_context(extensions.load(target)(recorder))
+    settings = replace(settings, frameworks=(*_TORCH[torch], *frameworks))
+    for name in settings.frameworks:  # before a file is made
+        _hooks(name)
+    recorder = Recorder(settings, _take_over_from_parent(settings))
+    for name in settings.frameworks:
+        _install_hooks(recorder, name)
     return recorder
+
+
+def join_parents(only: bool = False) -> None:
+    """Take part in the captures that were open when this process was started.
+
+    With `only`, leave those that are no longer among them.
+    """
+    joined = {recorder.parent.key: recorder for recorder in active.OPEN if recorder.parent}
+    while lineage.WAITING:
+        parent = lineage.WAITING.pop(0)
+        if recorder := joined.pop(parent.key, None):
+            recorder.follow(parent)
+            continue
+        recorder = Recorder(Settings.from_options(parent.options), parent, waits=True)
+        for name, package in zip(recorder.settings.frameworks, parent.packages, strict=True):
+            lineage.when_imported(package, partial(_install_in_child, recorder, name))
+    for recorder in joined.values() if only else ():
+        recorder.close()
+
+
+def _take_over_from_parent(settings: Settings) -> Parent | None:
+    """A child that opens its parent's path itself records once. With {pid}, it stays a child."""
+    join_parents()
+    for recorder in active.OPEN[::-1]:
+        if recorder.parent and recorder.settings.path == str(Path(settings.path).absolute()):
+            recorder.close()
+            parent: Parent = recorder.parent
+            return parent if "{pid}" in settings.path else None
+    return None
+
+
+def _install_hooks(recorder: Recorder, name: str) -> None:
+    with extensions.running(target := _hooks(name)):
+        recorder.hooks.enter_context(extensions.load(target)(recorder))
+
+
+def _install_in_child(recorder: Recorder, name: str) -> None:
+    try:
+        if recorder in active.OPEN:
+            _install_hooks(recorder, name)
+    except AdumpError as error:
+        recorder.unrecorded(f"the operators of {name} in a child process: {error}")
 
 
 def current_recorder() -> Recorder | None:
     """The innermost open capture, or None."""
+    if lineage.WAITING:
+        join_parents()
     own: Recorder | None = active.OWN.get()
     return own if own in active.OPEN else next(reversed(active.OPEN), None)
 

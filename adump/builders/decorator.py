@@ -40,7 +40,9 @@ def record(
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         from adump.builders.calls import RecordedFunction
+        from adump.builders.capturing import join_parents
 
+        join_parents()
         recorded = RecordedFunction(function, op_type, name, outputs, workspaces, precision)
 
         @functools.wraps(function)

@@ -1,5 +1,6 @@
 """The metadata that describes the capturing process."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -7,7 +8,7 @@ import time
 from typing import Any
 
 from adump.builders.settings import Settings
-from adump.model.errors import invalid
+from adump.model.errors import AdumpError, invalid
 from adump.model.frameworks import frameworks
 
 
@@ -16,6 +17,24 @@ def number_variable(name: str) -> int | None:
     if value and not (value.isascii() and value.removeprefix("-").isdigit()):
         raise invalid(f"the environment variable {name}", value, "an integer")
     return int(value) if value and int(value) >= 0 else None  # launchers use -1 for "none"
+
+
+def found_rank() -> int | None:
+    """The rank that a launcher has given this process, or that it has taken in a process group."""
+    return _number("RANK", "get_rank")
+
+
+def world_size() -> int | None:
+    return _number("WORLD_SIZE", "get_world_size")
+
+
+def _number(variable: str, question: str) -> int | None:
+    if variable in os.environ:
+        with contextlib.suppress(AdumpError):
+            return number_variable(variable)
+    distributed: Any = sys.modules.get("torch.distributed")
+    initialized = getattr(distributed, "is_initialized", None)
+    return int(getattr(distributed, question)()) if initialized and initialized() else None
 
 
 def versions() -> dict[str, str]:

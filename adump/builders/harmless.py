@@ -4,6 +4,7 @@ import contextlib
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 
 from adump.model.errors import AdumpWarning
 
@@ -34,6 +35,15 @@ def is_interrupt(error: BaseException) -> bool:
             if frame.f_back is not None and any(item is frame.f_back for item in given):
                 return True
     return False
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, except for what a signal handler raises, such as TimeoutError."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_interrupt(error)
 
 
 def pass_on_interrupt(error: Exception) -> None:

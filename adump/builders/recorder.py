@@ -16,15 +16,20 @@ from typing import Any, Self
 
 from adump.builders import active, environment
 from adump.builders.buffers import Buffers
+from adump.builders.children import ending, handing_down, naming
+from adump.builders.children.child import Child
+from adump.builders.children.gathering import Children, any_still_running
+from adump.builders.children.lineage import Parent, with_pid
 from adump.builders.exception_registry import ExceptionRegistry
 from adump.builders.flight import FlightRecorder
 from adump.builders.following import Follower
-from adump.builders.harmless import pass_on_interrupt, warn
+from adump.builders.harmless import is_interrupt, pass_on_interrupt, warn
 from adump.builders.launch import READ_LATE, Launch, call_site, exception_info
 from adump.builders.settings import Mode, Settings
 from adump.builders.sink import Sink
 from adump.model import adapters, poison
 from adump.model.errors import AdumpError, invalid
+from adump.model.frameworks import frameworks
 from adump.model.info import OperatorInfo, TensorInfo
 from adump.model.records import NO_ID, DeviceInfo, ExceptionInfo, TensorType
 from adump.model.validation import integer, text
@@ -37,21 +42,31 @@ _CUT_SHORT = ExceptionInfo(type="Interrupted", message="an interrupt came as it 
 class Recorder:
     """Records operators into one dump, from any thread. `adump.capture` makes one."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, parent: Parent | None = None, *, waits: bool = False
+    ) -> None:
         self.settings = settings
         self.hooks = contextlib.ExitStack()  # frameworks' hooks, removed on closing
         self.follower: Follower | None = None
         self.buffers = Buffers()
-        self._filtered = bool(settings.filters())
+        self.path = settings.filled_path()
         self._direct = settings.mode in (Mode.FULL, Mode.STATISTICS)
         self._step = 0
-        self._closed = self._finished = self._forked = False
+        self._closed = self._finished = False
         self._reset()
-        self._open()
+        if parent is None:
+            self._open()
+        else:
+            self.follow(parent)
+            if not waits:  # for its first operator
+                self._settle()
         self._outer = active.OWN.get()
         active.OWN.set(self)
         active.OPEN.append(self)
         self._last_error: Any = getattr(sys, "last_value", None)
+        if self.settings.has_file_for_each:
+            ending.mark_on_terminating(self._pattern)
+        handing_down.update()
 
     def _reset(self) -> None:
         self._sink: Sink | None = None
@@ -61,29 +76,96 @@ class Recorder:
         self._orders = itertools.count()
         self._excluded: Counter[tuple[str, ...]] = Counter()
         self._recorded = False
+        self._filtered = bool(self.settings.filters())
+        self._child: Child | None = None
+        self._children: Children | None = None
+        self._settling = False  # it is a child, and may yet make its file or take a rank
+        self._left_out = False  # it is a child that can have no file
 
     def _open(self) -> None:
+        settings, facts = self.settings, environment.describe(self.settings)
+        packages = [frameworks()[name].package for name in settings.frameworks]
+        self._pattern = str(Path(settings.path).absolute())
+        self._origin = Parent(facts["pid"], facts["created_ns"], "", {}, packages)
+        if settings.ranks is None or settings.rank in settings.ranks:
+            try:
+                self._create(facts)
+            except OSError as error:
+                self._recorded = True  # one warning is enough
+                why = error.strerror
+                warn(f"{self.path} cannot be written: {why}. The program goes on uncaptured")
+        if self._sink:
+            self._origin = self._origin._replace(file=str(self.path.absolute()))
+            self._sink.paths.append(with_pid(self.path.absolute(), os.getpid()))
+            self._children = Children(self._origin)
+            if settings.overwrite and "{rank}" in settings.path:
+                naming.remove_earlier_run(self.path, self._origin, with_itself=False)
+
+    def _create(self, facts: Mapping[str, Any]) -> None:
         settings = self.settings
-        path = settings.path.replace("{rank}", str(settings.rank))
-        self.path = Path(path.replace("{pid}", str(os.getpid())))
-        if settings.ranks is not None and settings.rank not in settings.ranks:
-            return
-        facts = environment.describe(settings)
-        try:
-            writer = Writer(
-                self.path,
-                overwrite=settings.overwrite,
-                max_bytes=settings.max_bytes,
-                sync=settings.sync,
-            )
-        except OSError as error:
-            self._recorded = True  # one warning is enough
-            warn(f"{self.path} cannot be written: {error.strerror}. The program goes on uncaptured")
-            return
-        self._sink = Sink(writer, settings)
-        self._sink.annotate(facts)
+        overwrite = settings.overwrite and not self._child  # never another child's
+        writer = Writer(
+            self.path, overwrite=overwrite, max_bytes=settings.max_bytes, sync=settings.sync
+        )
+        sink = Sink(writer, settings)
+        sink.annotate(facts)
         if settings.mode is Mode.FLIGHT:
-            self._flight = FlightRecorder(self._sink, settings.last, settings.memory)
+            self._flight = FlightRecorder(sink, settings.last, settings.memory)
+        self._sink = sink
+
+    @property
+    def parent(self) -> Parent | None:
+        """The capture of another process that this one continues."""
+        return self._child.parent if self._child else None
+
+    def as_parent(self) -> Parent:
+        """This capture, for a process that starts now."""
+        self._find_rank()
+        options = self.settings.options() | {"path": self._pattern}
+        rank = environment.found_rank()
+        return self._origin._replace(options=options, step=self._step, launcher_rank=rank)
+
+    def follow(self, parent: Parent) -> None:
+        """Continue `parent` in this process, which has no file yet."""
+        self._origin, self._child, self._step = parent, Child(parent), parent.step
+        self._pattern = parent.options["path"]
+        self.settings = replace(self.settings, path=self._pattern, rank=parent.options["rank"])
+        self._settling = self._recorded = True
+
+    def _find_rank(self) -> None:
+        """A child may take a rank at any time, also after its first operators."""
+        if not (self._settling and (child := self._child)):
+            return
+        settings = child.with_rank(self.settings)
+        if settings is not self.settings:
+            self.settings = settings
+            if sink := self._sink:
+                sink.annotate(child.facts(settings))
+                self.path = child.renamed(self.path, settings)
+                sink.paths.append(self.path)
+
+    def _settle(self) -> None:
+        """A child has something to record: make its file, or tell the parent that it cannot."""
+        if self._closed or not (child := self._child):
+            return
+        with child.lock:
+            self._find_rank()
+            settings = self.settings
+            if not child.has_begun and (settings.ranks is None or settings.rank in settings.ranks):
+                child.has_begun = True
+                try:
+                    self.path = child.path(settings)
+                    self._create(facts := environment.describe(settings) | child.facts(settings))
+                    child.opened(facts)
+                except BaseException as error:
+                    child.unrecorded(error)
+                    self._left_out = self._sink is None
+                    self._filtered |= self._left_out
+                    if not isinstance(error, AdumpError | OSError) or is_interrupt(error):
+                        raise
+            elif child.has_begun and not (self._sink or self._left_out):
+                child.missed("what a signal handler ran while a child process made its file")
+            self._settling = not (self._left_out or (child.has_begun and child.own_rank))
 
     def op(self, info: OperatorInfo) -> Launch:
         """A context manager around one kernel run: it saves the inputs on entry, and the outputs,
@@ -107,6 +189,10 @@ class Recorder:
 
     def excluding(self, op_type: str, name: str, step: int | None = None) -> tuple[str, ...]:
         """The filters that exclude such an operator, if it runs now."""
+        if self._left_out:
+            return ("path",)
+        if self._settling and self.settings.ranks is not None:
+            self._find_rank()
         own = self.settings.excluding(op_type, name, self._step if step is None else step)
         return (*own, *(self.follower.excluding() if self.follower else ()))
 
@@ -118,7 +204,8 @@ class Recorder:
     def mark(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]] = ()) -> None:
         """Write a record between the operators, in the modes that write them as they run."""
         if self._direct:
-            self._reopen_if_forked()
+            if self._settling:
+                self._settle()
             if self._sink:
                 self._sink.mark(marker, tensors)
 
@@ -132,9 +219,11 @@ class Recorder:
 
         A diff shows it, and fails under `strict`. A repeated text is written once.
         """
-        self._reopen_if_forked()
+        what = text("what was not recorded", what)
         if self._sink:
-            self._sink.unrecorded(text("what was not recorded", what))
+            self._sink.unrecorded(what)
+        elif self._child and not self._closed:
+            self._child.missed(what)
 
     def flush(self) -> None:
         """Write what the flight recorder holds. In other modes this does nothing."""
@@ -187,7 +276,7 @@ class Recorder:
         if self._closed:
             warn(f"{self.path} is closed, so this was not recorded: {exception}")
         entry, others = self._registry.find(exception.task)
-        self._reopen_if_forked()
+        self._settle()
         if self._closed or not (sink := self._sink):
             return entry is not None
         self.flush()
@@ -219,8 +308,6 @@ class Recorder:
         return entry is not None
 
     def _start(self, launch: Launch) -> None:
-        if self._forked:
-            self._reopen_if_forked()
         details = launch.info.details
         launch.step = self._step if details is None or details.step is None else details.step
         launch.order = next(self._orders)
@@ -233,8 +320,11 @@ class Recorder:
         if self.follower:
             self.follower.entered(launch)
         self.buffers.entered(launch)
-        info, sink = launch.info, self._sink
+        info = launch.info
         wanted = not self._filtered or self.wants(info.type, info.name, launch.step)
+        if self._settling and (wanted or info.task is not None):
+            self._settle()
+        sink = self._sink
         if sink is None or sink.stopped or self._closed:
             return
         if wanted:
@@ -302,24 +392,7 @@ class Recorder:
         if self._sink:
             self._sink.writer.disown()
         self._reset()
-        self._forked = self._recorded = True
-
-    def _reopen_if_forked(self) -> None:
-        """A forked child that records needs a file of its own."""
-        if not self._forked or self._closed:
-            return
-        self._forked = False
-        try:
-            if "{pid}" not in self.settings.path:
-                raise AdumpError(f"{self.path} is its parent's; put {{pid}} in the path")
-            self._open()
-        except AdumpError as error:
-            warn(f"a forked process is not captured: {error}")
-            return
-        import multiprocessing.util
-
-        # multiprocessing's children leave without running atexit.
-        multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        self.follow(self.as_parent())
 
     def close(self) -> None:
         """Finish the dump. Leaving the `with` block does this, and so does a normal exit."""
@@ -340,13 +413,20 @@ class Recorder:
             if flight := self._flight:
                 flight.turns.take_over()
             sink.annotate({"versions": environment.versions()})
+            if self._children:
+                self._recorded |= self._children.write_into(sink)
             sink.close()
+            if self._children:
+                self._children.remove_idle_launcher()
         self._registry = ExceptionRegistry(0)
         self._flight = None
         with contextlib.suppress(ValueError):  # a signal handler may have closed it meanwhile
             active.OPEN.remove(self)
+        handing_down.update()
         self._finished = True
-        if not self._recorded and not (sink and sink.stopped):
+        # A rank that the filter excludes may be the launcher of those that it includes.
+        launcher = self.settings.has_file_for_each and not (sink or self._excluded)
+        if not (self._recorded or launcher or (sink and sink.stopped)):
             warn(f"{self.path} recorded nothing: {self._why_nothing()}")
 
     def _why_nothing(self) -> str:
@@ -378,6 +458,8 @@ class Recorder:
         uncaught = error is not self._last_error and trace and trace.tb_frame.f_back is None
         if error is not None and uncaught and not hasattr(sys, "ps1"):
             self.ended_by(error)
+        if not self.settings.has_file_for_each and any_still_running():
+            self.unrecorded("child processes that were still running at exit")
         self.close()
 
 

@@ -1,8 +1,11 @@
 """What a capture keeps, and of which operators."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self
 
 from adump.model.selection import Numbers, Patterns
 
@@ -40,6 +43,26 @@ class Settings:
     rank: int
     train_steps: Numbers | None = None  # `Recorder.follower` applies these two
     tokens: Numbers | None = None
+    frameworks: tuple[str, ...] = ()  # those whose hooks record
+
+    @property
+    def has_file_for_each(self) -> bool:
+        """Whether child processes can be given files of their own."""
+        return "{pid}" in self.path or "{rank}" in self.path
+
+    def filled_path(self) -> Path:
+        return Path(self.path.replace("{rank}", str(self.rank)).replace("{pid}", str(os.getpid())))
+
+    def options(self) -> dict[str, Any]:
+        """These settings as JSON, for a child process."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        typed = {name: _typed(name, options.get(name)) for name in cls.__dataclass_fields__}
+        typed |= {"mode": Mode(options["mode"]), "tensors": Sides(options["tensors"])}
+        typed["frameworks"] = tuple(options["frameworks"])
+        return cls(**typed)
 
     def filters(self) -> dict[str, str]:
         """The filters in force, as text."""
@@ -57,3 +80,18 @@ class Settings:
             yield "types"
         if self.names is not None and name not in self.names:
             yield "names"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Patterns):
+        return {"patterns": value.patterns}
+    return {"numbers": str(value) or []} if isinstance(value, Numbers) else value
+
+
+def _typed(name: str, value: Any) -> Any:
+    match value:
+        case {"patterns": patterns}:
+            return Patterns(name, patterns)
+        case {"numbers": numbers}:
+            return Numbers(name, numbers)
+    return value

@@ -57,6 +57,7 @@ def rank_rows(dump: Dump) -> list[dict[str, Any]]:
         rows.append(
             {
                 "rank": part.metadata["rank"],
+                "file": part.path.name,
                 "operators": len(part.ops),
                 "last": last and {**op_row(last), "index": last.index + offset},
                 "incomplete": part.incomplete,
@@ -74,8 +75,13 @@ def _rank_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
         failed = " (failed)" if last["status"] == Status.FAILED else ""
         return f"{where} op {last['index']}  {last['name']}{failed}, step {last['step']}"
 
+    def file(rank: dict[str, Any]) -> str:
+        return f"  ({rank['file']})" if processes[rank["rank"]] > 1 else ""
+
+    processes = Counter(rank["rank"] for rank in ranks)
     rows = [
-        (r["rank"], r["operators"], "no" if r["incomplete"] else "yes", stopped(r)) for r in ranks
+        (r["rank"], r["operators"], "no" if r["incomplete"] else "yes", stopped(r) + file(r))
+        for r in ranks
     ]
     yield from text.table(("rank", "operators", "complete", "stopped"), rows, (8, 12, 8))
     yield ""

@@ -40,6 +40,7 @@ class Header(msgspec.Struct, omit_defaults=True):
     incomplete: str = ""
     stopped: bool = False
     closed: Closed | None = None
+    terminated: bool = False  # by its parent, which sets this
 
 
 def encode(header: Header) -> bytes:

@@ -1,7 +1,7 @@
 """Reading one dump, closed or not, with plain file reads and without the HDF5 library."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from adump.model.records import Status, TensorType
 from adump.model.sources import Source, StridedSource
 from adump.model.structure import ModuleCall, Step, StepKind
 from adump.model.tensor import Tensor
-from adump.storage import header, log, tables
+from adump.storage import family, header, log, tables
 from adump.storage.blobs import BlobReader
 from adump.storage.files import InputFile
 from adump.storage.markers import Markers
@@ -71,11 +71,14 @@ class StoredDump(Dump):
             Operators(len(self.table), self.load),
             metadata,
             problems,
-            self.header.incomplete or ("" if closed else self._why_unclosed()),
+            self.header.incomplete or ("" if closed else self._why_unclosed(metadata)),
             self.header.stopped,
         )
 
-    def _why_unclosed(self) -> str:
+    def _why_unclosed(self, metadata: Mapping[str, Any]) -> str:
+        if self.header.terminated and not family.says(metadata, "own_rank"):
+            idle = not np.any(self.table["status"] == Status.UNFINISHED.encode())
+            return "" if idle else "its process was terminated inside an operator"
         if self.file.has_writer():
             return STILL_WRITTEN
         return "its process ended without closing it"

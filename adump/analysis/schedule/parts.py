@@ -1,7 +1,8 @@
-"""A dump as the parts that tasks work on: one for each rank."""
+"""A dump as the parts that tasks work on: one for each rank and child process."""
 
 import contextlib
 import uuid
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,6 +55,7 @@ class RankPart:
     rank: int | None
     indices: Sequence[int]
     offset: int = 0
+    process: int = 0  # 0 for the rank's main process, and from 1 for its others
 
     def holds(self, index: int) -> bool:
         return index - self.offset in self.indices
@@ -61,10 +63,12 @@ class RankPart:
 
 def rank_parts(dump: Dump) -> list[RankPart]:
     if (parts := dump.parts()) != [dump]:
-        found, offset = [], 0
+        found, offset, seen = [], 0, Counter[int]()
         for part in parts:
-            indices = range(len(part.ops))
-            found.append(RankPart(DumpHandle(part), part.metadata["rank"], indices, offset))
+            rank, indices = part.metadata["rank"], range(len(part.ops))
+            if indices or not seen[rank]:  # a launcher has nothing to compare
+                found.append(RankPart(DumpHandle(part), rank, indices, offset, seen[rank]))
+                seen[rank] += 1
             offset += len(part.ops)
         return found
     handle = DumpHandle(dump)

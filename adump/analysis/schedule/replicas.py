@@ -66,6 +66,12 @@ def _partners(ballots: list[_Ballot], exact: bool) -> dict[int, tuple[_Ballot, s
 
 def replica_pairs(runner: TaskRunner, parts: Sequence[RankPart], exact: bool) -> list[RankPairs]:
     """Two ranks are compared with each other. More are each compared with the majority."""
+    helpers = [part for part in parts if part.process]  # a rank's children have its own data
+    alone = [(part, None, [Pair(at, None, PER_RANK) for at in part.indices]) for part in helpers]
+    return [*_main_pairs(runner, [part for part in parts if not part.process], exact), *alone]
+
+
+def _main_pairs(runner: TaskRunner, parts: Sequence[RankPart], exact: bool) -> list[RankPairs]:
     usual, _ = Counter(len(part.indices) for part in parts).most_common(1)[0]
     base = next(at for at, part in enumerate(parts) if len(part.indices) == usual)
     votes = runner.map(_vote_task, [(*item, parts[base]) for item in enumerate(parts)])

@@ -1,0 +1,1 @@
+"""Carrying a capture into child processes."""
