@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `x as x` tells type checkers that x is exported
     from adump.analysis.compare.comparison import Comparison as Comparison
     from adump.analysis.compare.comparison import compare as compare
     from adump.analysis.diffing import diff as diff
+    from adump.analysis.precision.study import precision as precision
     from adump.analysis.results import DiffResult as DiffResult
     from adump.analysis.verdict.results import Verdict as Verdict
     from adump.builders.capturing import capture as capture
@@ -41,6 +42,7 @@ if TYPE_CHECKING:  # `x as x` tells type checkers that x is exported
 _MODULES = {
     "analysis.compare.comparison": ("Comparison", "compare"),
     "analysis.diffing": ("diff",),
+    "analysis.precision.study": ("precision",),
     "analysis.results": ("DiffResult",),
     "analysis.verdict.results": ("Verdict",),
     "builders.capturing": ("capture", "current_recorder", "step"),

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import adump
-from adump.cli import convert, demo, diff, export, ls, replay, run, show, verify
+from adump.cli import convert, demo, diff, export, ls, precision, replay, run, show, verify
 from adump.model.errors import AdumpError, AdumpWarning
 from adump.report.text import safe
 
@@ -72,6 +72,7 @@ for _command in (
     diff.diff,
     export.export,
     ls.ls,
+    precision.precision,
     replay.replay,
     run.run,
     show.show,

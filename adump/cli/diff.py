@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,7 @@ def diff(
         dumps = [stack.enter_context(opener(path)) for path in paths]
         workers = executors.on_cluster(scheduler) if scheduler else executors.local(jobs, dumps[0])
         executor = stack.enter_context(workers)
-        progress = stack.enter_context(_progress_bar())
+        progress = stack.enter_context(options.progress_bar("judging"))
         result = diffing.diff(
             *dumps, references=functions, executor=executor, progress=progress, **settings
         )
@@ -86,16 +85,3 @@ def diff(
     if result.exit_code == 2:
         click.echo(f"adump: error: {safe(diff_view.why_not_judged(result))}", err=True)
     sys.exit(result.exit_code)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("judging", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

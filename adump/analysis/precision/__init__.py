@@ -1,0 +1,1 @@
+"""Where a run loses accuracy, and which modules to keep in float32."""
