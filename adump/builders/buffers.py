@@ -72,7 +72,9 @@ class Buffers:
         tensors = []
         for info in launch.tensors:
             declared = info.spot
-            if declared and launch.token is None:  # filtered out, so nobody compares its inputs
+            # Nobody compares the inputs of an excluded kernel, and no comparison can show that
+            # a buffer from `empty` was filled.
+            if declared and (launch.token is None or declared.buffer.unfilled):
                 declared.buffer.lent = True
             joined = declared is not None and declared.version is None
             if info.type and not joined and (spot := self.spot(info.tensor)):
@@ -131,6 +133,15 @@ def write(spot: Spot, order: int) -> None:
         spot.version, spot.written = buffer.version, True
     if buffer.unfilled is not None:
         buffer.unfilled = buffer.unfilled.after_writing(spot.location)
+
+
+def relocate(spot: Spot, tensor: Any) -> None:
+    """Bring a spot up to date, as its tensor may have moved and its old memory may be gone."""
+    found = adapters.locate(tensor)
+    if found and spot.version is not None and found[0] is spot.buffer.reference():
+        spot.location = found[1]
+    else:
+        spot.past = True
 
 
 def write_in_place(changed: Spot, results: list[Spot], order: int) -> None:

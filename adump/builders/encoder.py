@@ -70,6 +70,7 @@ class Encoder:
             dict(info.additional_info) if info.additional_info else None,
             launch.device_infos,
         )
+        begin.train_step, begin.token = launch.train_step, launch.token_number
         if info.arguments:
             begin.arguments = values.encode_all(info.arguments)
             begin.notes = tuple(
@@ -140,7 +141,8 @@ class Encoder:
         return [self._tensor(info, slot, keep) for slot, info in enumerate(found)]
 
     def _place(self, record: TensorRecord, spot: Spot) -> None:
-        if self._live:
+        spot.buffer.recorded = True
+        if self._live and not spot.past:
             record.place = buffers.checked_place(spot, record.digest)
         else:
             record.place = buffers.unchecked_place(spot)
@@ -150,10 +152,16 @@ class Encoder:
         self, launch: Launch, tensors: Sequence[TensorInfo], saved: list[TensorRecord]
     ) -> None:
         """Place the outputs and the changed inputs. Only now is it known which inputs changed."""
-        spots: tuple[list[Spot | None], ...] = ([], [], [])
+        by_role: tuple[list[TensorInfo], ...] = ([], [], [])
         for info in tensors:
-            spots[info.type].append(info.spot)
-        placed = [(record, spot) for record in saved if (spot := spots[record.role][record.slot])]
+            by_role[info.type].append(info)
+        placed = []
+        for record in saved:
+            info = by_role[record.role][record.slot]
+            if info.spot:
+                if self._live and not record.role:  # the kernel may have resized it
+                    buffers.relocate(info.spot, info.tensor)
+                placed.append((record, info.spot))
         results = [spot for record, spot in placed if record.role]
         for record, spot in placed:
             if not record.role and self._live:

@@ -65,6 +65,8 @@ class Launch:
     notes: tuple[str, ...] = ()
     unstored: tuple[str, ...] = ()
     poisoned: tuple[int, ...] = ()  # the positions of the tensors that were filled
+    train_step: int | None = None  # these two are set only where no marker says them
+    token_number: int | None = None
     followed = False  # its tensors get their spots, even if they are plain and share no memory
     placed = False  # a framework's hooks have given them their spots
     saved: Sequence[TensorRecord] = ()  # the inputs as they were written

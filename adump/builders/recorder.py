@@ -201,6 +201,16 @@ class Recorder:
         """How many operators the dump has so far."""
         return self._sink.writer.count if self._sink else 0
 
+    @property
+    def writes_markers(self) -> bool:
+        """Whether `mark` does anything."""
+        return self._direct
+
+    @property
+    def in_operator(self) -> bool:
+        """Whether the caller runs inside an operator that is being recorded."""
+        return self._innermost.get() is not None
+
     def mark(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]] = ()) -> None:
         """Write a record between the operators, in the modes that write them as they run."""
         if self._direct:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     help="Only this status.",
 )
 @click.option("--step", help="Only these steps, such as '0|5|10-20'.")
+@click.option("--train-step", help="Only these training steps, as capture found them.")
+@click.option("--token", help="Only the work on these generated tokens.")
 @click.option("--rank", help="Only these ranks.")
 @click.option("--nonfinite", is_flag=True, help="Find where NaN or infinity first appears.")
 @options.json_option
@@ -56,7 +58,8 @@ def ls(
             names = ("format", "incomplete", "problems", "metadata")
             about = {name: getattr(opened, name) for name in names}
             ranks = listing.rank_rows(opened)
-            click.echo(formats.to_json({"ops": rows, **extra, **about, "ranks": ranks}))
+            about |= {"ranks": ranks, "steps": listing.step_rows(opened.steps)}
+            click.echo(formats.to_json({"ops": rows, **extra, **about}))
         elif as_csv:
             options.echo(formats.to_csv(rows, listing.COLUMNS).splitlines())
         else:
@@ -69,6 +72,8 @@ def _filtered(
     names: tuple[str, ...],
     statuses: tuple[str, ...],
     step: str | None,
+    train_step: str | None,
+    token: str | None,
     rank: str | None,
 ) -> "Iterable[Operator]":
     from adump.model.selection import Numbers, Patterns
@@ -78,6 +83,8 @@ def _filtered(
         "name": names and Patterns("--name", names),
         "status": statuses,
         "step": step and Numbers("--step", step),
+        "train_step": train_step and Numbers("--train-step", train_step),
+        "token": token and Numbers("--token", token),
         "rank": rank and Numbers("--rank", rank),
     }
     tests = [(field, allowed) for field, allowed in wanted.items() if allowed]

@@ -55,12 +55,19 @@ class Buffer:
     digest = ""  # of all its bytes in this version, if that is known
     watched = False  # a framework's hooks see its writes
     lent = False  # to code that is known to write it unseen
+    recorded = False  # the dump has a tensor in it
+    searched = False  # for the name of the parameter that it holds
     names: tuple[tuple[int, int, str], ...] = ()  # the variables in it, each after its byte range
     unfilled: Any = None  # what is known of its filling, if it was allocated without values
     reference: Any = None  # a weak one to its owner
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+    @property
+    def written(self) -> bool:
+        """Whether an operator has written it, recorded or not."""
+        return self.writer != Buffer.writer
 
 
 class Spot(msgspec.Struct, gc=False):
@@ -71,4 +78,5 @@ class Spot(msgspec.Struct, gc=False):
     version: int | None  # None if the buffer's number holds only within one call
     variable: str = ""
     written: bool = False
+    past: bool = False  # the tensor is a copy, and its buffer may have changed or gone since
     changed_unseen: bool = False  # recording it showed a write that nobody had counted

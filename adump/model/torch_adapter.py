@@ -28,12 +28,72 @@ def is_wrapper(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
+def _backend(device: torch.device) -> Any:
+    """The module of an accelerator, such as torch.cuda or torch.npu."""
+    return None if device.type == "cpu" else getattr(torch, device.type, None)
+
+
+def is_capturing_graph(device: torch.device) -> bool:
+    """Whether the current stream is building a graph, so that to wait or read is an error."""
+    ask = getattr(_backend(device), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
 def synchronize(device: torch.device) -> None:
-    """Wait for all of a device's streams. Backends are torch.cuda, torch.npu and so on."""
-    if device.type != "cpu":
-        backend = getattr(torch, device.type, None)
-        if hasattr(backend, "synchronize") and hasattr(backend, "current_device"):
-            backend.synchronize(device)  # type: ignore[union-attr]
+    """Wait for the current stream only: another may hold a collective that waits for a peer."""
+    backend = _backend(device)
+    if hasattr(backend, "current_stream") and not is_capturing_graph(device):
+        backend.current_stream(device).synchronize()
+
+
+def inner_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """A plain tensor itself, or those inside a subclass that wraps others."""
+    if not isinstance(value, torch.Tensor):
+        return
+    if not is_wrapper(type(value)):
+        yield value
+    elif hasattr(value, "__tensor_flatten__"):
+        for name in value.__tensor_flatten__()[0]:
+            yield from inner_tensors(getattr(value, name))
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor. Anything else is returned as it is."""
+    return tensor if type(tensor) in _PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def readable(tensor: torch.Tensor) -> Array | None:
+    """The values of a tensor, or of this rank's part; None if they cannot be had."""
+    try:
+        return to_numpy(local(tensor))
+    except (ValueError, RuntimeError):
+        return None
+
+
+def scalar(tensor: torch.Tensor) -> float | None:
+    values = None if tensor.is_complex() else readable(tensor)
+    return None if values is None or values.size != 1 else float(values.item())
+
+
+def norm(tensor: torch.Tensor) -> float | None:
+    """The L2 norm of a tensor, or of this rank's part, summed in float32 or wider."""
+    tensor = local(tensor)
+    with unobserved(), torch.no_grad():
+        if tensor.is_sparse:
+            tensor = tensor.coalesce().values()
+        if _unreadable(tensor):
+            return None
+        if tensor.is_floating_point() and tensor.itemsize < torch.float32.itemsize:
+            tensor = tensor.float()
+        return scalar(torch.linalg.vector_norm(tensor))
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy on the same device, made without the program's knowledge; None if it is unreadable."""
+    if _unreadable(tensor) or not torch._C._has_storage(tensor):
+        return None
+    with unobserved():
+        return tensor.detach().clone()
 
 
 def from_numpy(array: Array) -> torch.Tensor:
@@ -99,6 +159,8 @@ def _unreadable(tensor: Any) -> str:
         return "a meta tensor has no values"
     if tensor.is_nested:
         return "it is a nested tensor"
+    if not tensor.is_cpu and is_capturing_graph(tensor.device):
+        return "a device graph was being captured"
     if tensor.layout is not torch.strided:
         return f"its layout is {tensor.layout}, and not dense"
     return "" if _name(tensor) in dtypes.ITEMSIZES else f"adump has no type for {tensor.dtype}"
@@ -142,6 +204,8 @@ def overlaps(tensor: Any, other: Any) -> bool:
 def locate(tensor: Any) -> tuple[Any, Location] | None:
     if type(tensor) in _PLAIN_TYPES:
         return _locate(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
     with torch._C.DisableTorchFunction():
         return None if is_wrapper(type(tensor)) else _locate(tensor)
 

@@ -1,5 +1,6 @@
 """`adump ls`: a dump's operators as terminal text and as rows."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,9 +9,11 @@ from adump.analysis.nonfinite import Count, Role, Sighting
 from adump.model.dump import Dump
 from adump.model.operator import Operator
 from adump.model.records import Status
+from adump.model.structure import Step, StepKind
 from adump.model.tensor import Tensor
 from adump.report import text
 from adump.report.text import command, field, plural
+from adump.storage import unrecorded
 
 COLUMNS = ("index", "type", "name", "status", "step", "rank", "inputs", "outputs", "exception")
 _MOST_NAMED = 3
@@ -25,6 +28,50 @@ def op_row(op: Operator) -> dict[str, Any]:
     about = op.index, op.type, op.name, str(op.status), op.step, op.rank
     cells = *about, _signatures(op.inputs), _signatures(op.outputs), str(op.exception or op.damage)
     return dict(zip(COLUMNS, cells, strict=True))
+
+
+def step_rows(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    return [
+        {
+            "kind": step.kind,
+            "number": step.number,
+            "rank": step.rank,
+            "first_op": step.ops.start if step.ops else None,
+            "operators": len(step.ops),
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "ids": step.ids,
+        }
+        for step in steps
+    ]
+
+
+def _step_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """A table of the training steps and one of the tokens; under a filter, of those in `rows`."""
+    steps = dump.steps
+    if len(rows) != len(dump.ops):
+        indices = [row["index"] for row in rows]
+        steps = [
+            s for s in steps if bisect_left(indices, s.ops.start) < bisect_left(indices, s.ops.stop)
+        ]
+    ranked = any(step.rank is not None for step in steps)
+
+    def about(step: Step) -> tuple[object, ...]:
+        ops = f"{step.ops[0]}-{step.ops[-1]}" if step.ops else "none"
+        return (step.number, step.rank, ops) if ranked else (step.number, ops)
+
+    def figure(value: float | None) -> str:
+        return "" if value is None else f"{value:.6g}"
+
+    columns, widths = (("rank", "ops"), (10, 6, 20)) if ranked else (("ops",), (10, 20))
+    if training := [step for step in steps if step.kind is StepKind.TRAINING]:
+        figures = [(*about(s), figure(s.loss), figure(s.grad_norm)) for s in training]
+        yield from text.table(("train step", *columns, "loss", "grad norm"), figures, (*widths, 13))
+        yield ""
+    if tokens := [step for step in steps if step.kind is StepKind.TOKEN]:
+        ids = [(*about(step), " ".join(map(str, step.ids))) for step in tokens]
+        yield from text.table(("token", *columns, "ids"), ids, widths)
+        yield ""
 
 
 def sighting_row(sighting: Sighting) -> dict[str, Any]:
@@ -44,6 +91,8 @@ def _named(row: dict[str, Any]) -> str:
 def _state(dump: Dump) -> Iterator[str]:
     if dump.incomplete:
         yield from field("incomplete", dump.incomplete)
+    missed = [what for part in dump.parts() for what in unrecorded.read(part.metadata)]
+    yield from text.first_fields("unrecorded", list(dict.fromkeys(missed)), "see `adump ls --json`")
     yield from text.first_fields("damaged", dump.problems, "see `adump verify`")
 
 
@@ -104,6 +153,7 @@ def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield ""
     if ranks := rank_rows(dump):
         yield from _rank_lines(ranks)
+    yield from _step_lines(dump, rows)
     if rows:
         yield from _table(rows, "outputs", [row["outputs"] for row in rows])
 

@@ -56,6 +56,42 @@ class Residual(nn.Module):
         return self.head(out.relu())
 
 
+class Cache:
+    def __init__(self):
+        self.layers = []
+
+
+class Generator(nn.Module):
+    """Predicts the next token from the sum of the embeddings so far."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder = nn.Sequential(nn.Linear(1, 8))
+        self.embed = nn.Embedding(50, 8)
+        self.head = nn.Linear(8, 50, bias=False)
+
+    def forward(self, ids, cache=None):
+        seen = self.embed(ids)
+        if cache is not None:
+            seen = torch.cat([*cache.layers, seen], 1)
+            cache.layers = [seen]
+        return self.head(seen.sum(1))
+
+    @torch.no_grad()
+    def loop(self, ids, count, cached=True):
+        cache, new = Cache(), ids
+        for _ in range(count):
+            new = (self(new, cache=cache) if cached else self(ids)).argmax(-1, keepdim=True)
+            ids = torch.cat([ids, new], 1)
+        return ids
+
+    @torch.no_grad()
+    def generate(self, ids, count, cached=True):
+        self.encoder(ids[..., None].float())
+        return self.loop(ids, count, cached)
+
+
 def language(dtype=torch.float32):
     """A model, its input and its labels; always the same."""
     torch.manual_seed(0)

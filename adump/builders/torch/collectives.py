@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from adump.builders.torch.schema import Schema, schema_of
+from adump.model import torch_adapter
 from adump.model.values import leaves
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
@@ -35,9 +36,13 @@ def collective_schema(operator: Any) -> Schema:
     return replace(schema, returns=(), outs=outs, written=written, mutated=written, unread=unread)
 
 
-def finished(operator: Any, arguments: dict[str, Any], returned: Any) -> bool:
+def finished(
+    operator: Any, arguments: dict[str, Any], returned: Any, devices: list[torch.device]
+) -> bool:
     """Wait for a collective where that cannot deadlock, and say whether its outputs are final."""
     base = schema_of(operator).base
+    if any(map(torch_adapter.is_capturing_graph, devices)):
+        return False
     if operator.namespace != "c10d":
         return base == "wait_tensor"
     if base in _POINT_TO_POINT:  # gloo allows only one wait, which the program needs

@@ -1,111 +1,137 @@
-"""Tracking which PyTorch module is running, and recording module calls as operators."""
+"""Recording each call of a PyTorch module, and its backward pass, as one operator."""
 
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from adump.builders.calls import add_results, split_arguments
-from adump.builders.launch import call_site
+from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
-from adump.model.info import OperatorDetails, call_info
-from adump.model.records import CallSite
+from adump.builders.torch.calls import MODULE_TYPE, LiveCall, failure
+from adump.builders.torch.frames import user_line
+from adump.builders.torch.program import Program
+from adump.model import adapters, torch_adapter
+from adump.model.info import OperatorDetails, TensorInfo, call_info
+from adump.model.records import TensorType
+from adump.model.traits import Traits
 
-MODULE_TYPE = "Module"
-
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
-
-# Gets the module, its path, its arguments, and a function that makes the call.
-Around = Callable[[Any, str, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
-
-
-def user_line() -> CallSite | None:
-    """The innermost line that is neither PyTorch's nor adump's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return call_site(frame)
-
-
-def in_loader_worker() -> bool:
-    """A DataLoader's workers inherit the hooks by forking, but are no part of the model's run."""
-    return torch.utils.data.get_worker_info() is not None
-
-
-class ModulePaths:
-    """Names modules by their path in the outermost module, which is named after its class."""
-
-    def __init__(self) -> None:
-        self._paths: Any = WeakIdKeyDictionary()
-        self._running = threading.local()
-
-    @property
-    def current(self) -> str:
-        return getattr(self._running, "path", "")
-
-    def _path(self, module: Any) -> str:
-        if module not in self._paths:
-            outer, own = self.current, type(module).__name__
-            prefix = f"{outer}.{own}" if outer else ""
-            for path, member in module.named_modules(prefix=prefix):
-                if not outer or member not in self._paths:
-                    self._paths[member] = path or own
-        return str(self._paths[module])
-
-    @contextmanager
-    def following(self, around: Around | None = None) -> Iterator[None]:
-        """Follow every module call. PyTorch's global hooks would not see keyword arguments."""
-        original: Callable[..., Any] = torch.nn.Module._call_impl
-        following = True
-
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or not following:
-                return original(module, *args, **kwargs)
-            outer, path = self.current, self._path(module)
-            self._running.path = path
-            try:
-                if around is None:
-                    return original(module, *args, **kwargs)
-                return around(module, path, args, kwargs, lambda: original(module, *args, **kwargs))
-            finally:
-                self._running.path = outer
-
-        torch.nn.Module._call_impl = call  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        finally:
-            following = False
-            if torch.nn.Module._call_impl is call:  # else a later patch still calls this one
-                torch.nn.Module._call_impl = original  # type: ignore[method-assign]
+# An encoder-decoder's cache holds two caches, each with a list of layers that hold the tensors.
+_DEEPEST = 5
+_PLAIN = (str, bytes, int, float, type, torch.nn.Module)
 
 
 def recording(recorder: Recorder) -> AbstractContextManager[None]:
-    """Record each module's forward call as one operator, until the capture closes."""
+    return Program(recorder, sees_operators=False).following(ModuleOperators(recorder))
 
-    def around(
-        module: Any,
-        path: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        run: Callable[[], Any],
+
+class ModuleOperators:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def wants(self, name: str) -> bool:
+        return self._recorder.wants(MODULE_TYPE, name)
+
+    def forward(
+        self, call: LiveCall, module: Any, given: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
-        if in_loader_worker() or not recorder.wants(MODULE_TYPE, path):
-            return run()
-        # Positional names and a single type let a diff pair two implementations of a module.
-        given = {f"args[{position}]": value for position, value in enumerate(args)} | kwargs
+        if call.type == "OptimizedModule":
+            self._recorder.unrecorded("the modules inside one that torch.compile has compiled")
         state = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        given |= {f"self.{name}": value for name, value in state}
-        tensors, arguments = split_arguments(given, {})
-        context = {"class": type(module).__qualname__}
-        details = OperatorDetails(module=path, call_site=user_line(), context=context)
-        with recorder.op(call_info(MODULE_TYPE, path, tensors, arguments, details)) as launch:
-            add_results(launch, result := run())
+        own = {f"self.{name}": value for name, value in state}
+        tensors, arguments = split_arguments(given | own, {})
+        caches = {name: value for name, value in given.items() if _is_object(value)}
+        before = {name: held for item in caches.items() for name, held in _held(*item)}
+        tensors += tuple(TensorInfo(held, TensorType.INPUT, name) for name, held in before.items())
+        call.site = user_line()
+        stopped = None
+        with self._launch(call, _local(tensors), arguments) as launch:
+            try:
+                result = run()
+            except Exception as error:
+                if failure(error):
+                    raise
+                stopped = error
+            else:
+                _add_outputs(launch, result, caches, before)
+        if stopped:
+            try:
+                raise stopped
+            finally:
+                stopped = None  # or its traceback and this frame would keep each other alive
         return result
 
-    return ModulePaths().following(around)
+    def backward_began(self, call: LiveCall, gradients: Sequence[TensorInfo]) -> None:
+        call.state = self._launch(call, gradients, {})
+        call.state.__enter__()
+
+    def backward_ended(
+        self, call: LiveCall, gradients: Sequence[TensorInfo], error: BaseException | None
+    ) -> None:
+        launch, call.state = call.state, None
+        if launch:
+            launch.tensors += tuple(gradients)
+            launch.__exit__(type(error), error, None)
+
+    def _launch(
+        self, call: LiveCall, tensors: Sequence[TensorInfo], arguments: dict[str, Any]
+    ) -> Launch:
+        context: dict[str, Any] = {"class": call.type}
+        if call.forward:  # it also reads what its forward call saved
+            context |= {"backward": True} | Traits(unseen_inputs=True).stored()
+        site = (call.forward or call).site
+        details = OperatorDetails(module=call.path, call_site=site, context=context)
+        # A single type lets a diff pair two implementations of a module.
+        launch = self._recorder.op(call_info(MODULE_TYPE, call.name, tensors, arguments, details))
+        launch.placed = call.forward is not None  # copies of gradients have no place
+        return launch
+
+
+def _add_outputs(
+    launch: Launch, result: Any, caches: dict[str, Any], before: dict[str, torch.Tensor]
+) -> None:
+    """Add the result, and then what the call put in the objects that it was given or returns."""
+    caches = dict(caches)
+    for name, part in adapters.named_parts(result):
+        if any(part is cache for cache in caches.values()):
+            continue
+        if _is_object(part) and any(_held(name, part)):
+            caches[name if name and name not in caches else f"result {len(caches)}"] = part
+        else:
+            add_results(launch, {name: part} if name else part)
+    for item in caches.items():
+        for name, held in _held(*item):
+            if held is not before.get(name):
+                launch.output(held, name)
+    launch.tensors = _local(launch.tensors)
+
+
+def _local(tensors: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    return tuple(info.but(tensor=torch_adapter.local(info.tensor)) for info in tensors)
+
+
+def _is_object(value: Any) -> bool:
+    """Whether it may hold tensors in its attributes, as a cache of keys and values does."""
+    plain = isinstance(value, (*_PLAIN, dict, list, tuple)) or adapters.is_tensor(value)
+    return not (plain or callable(value)) and hasattr(value, "__dict__")
+
+
+def _held(
+    name: str, value: Any, depth: int = 0, seen: set[int] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in an object's attributes, each named as the program would write it."""
+    seen = set() if seen is None else seen
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif depth < _DEEPEST and id(value) not in seen:
+        if isinstance(value, list | tuple):
+            parts = [(f"{name}[{at}]", item) for at, item in enumerate(value)]
+        elif isinstance(value, dict) or _is_object(value):
+            items = (value if isinstance(value, dict) else vars(value)).items()
+            parts = [(f"{name}.{key}", item) for key, item in items if isinstance(key, str | int)]
+        else:
+            return
+        seen.add(id(value))
+        for part in parts:
+            yield from _held(*part, depth + 1, seen)

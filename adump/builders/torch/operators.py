@@ -1,49 +1,49 @@
 """Recording every operator that reaches PyTorch's dispatcher."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _python_dispatch
 
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
-from adump.builders.torch.modules import ModulePaths, in_loader_worker, user_line
+from adump.builders.torch.markers import ModuleMarkers
 from adump.builders.torch.precision import accumulation, lowered_precision
-from adump.builders.torch.schema import schema_of
-from adump.builders.torch.tensors import OperatorTensors
+from adump.builders.torch.program import Program
+from adump.builders.torch.schema import Schema, schema_of
+from adump.builders.torch.sites import CallSites
+from adump.builders.torch.threads import Threads, under
+from adump.builders.torch.tokens import PICKING
+from adump.builders.torch.unseen import Unseen
 from adump.model import torch_adapter
-from adump.model.info import (
-    OperatorDetails,
-    call_info,
-)
-from adump.model.records import CallSite
+from adump.model.info import OperatorDetails, TensorInfo, call_info
 from adump.model.traits import Traits
 from adump.model.values import leaves
 
 _BOOKKEEPING = ("prim", "profiler")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_REMEMBERED_NODES = 1 << 18
 
 
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
-    """Record this thread's operators, and their backward passes, until the capture closes."""
-    paths = ModulePaths()
-    mode = _RecordingMode(recorder, paths)
-    mode.__enter__()  # type: ignore[no-untyped-call]
+    """Record the operators of every thread, and the module calls around them."""
+    program, unseen = Program(recorder, sees_operators=True), Unseen(recorder)
+    threads = Threads(recorder, lambda: _RecordingMode(recorder, program, unseen))
+    markers = ModuleMarkers(recorder, program.tensors, unseen, threads.has_mode)
     try:
-        with paths.following():
+        _RecordingMode(recorder, program, unseen).__enter__()  # type: ignore[no-untyped-call]
+        with program.following(markers), threads.following():
             yield
+        unseen.finish()
     finally:
         # The mode cannot be removed from another thread or below a later mode; it just goes idle.
-        mode.closed = True
+        program.closed = True
         while isinstance(top := _python_dispatch._get_current_dispatch_mode(), _RecordingMode):
-            if not top.closed:
+            if not (top.program.closed and top.old_dispatch_mode_flags):  # or `under` set it
                 break
             top.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
@@ -51,64 +51,109 @@ def recording(recorder: Recorder) -> Iterator[None]:
 class _RecordingMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder, paths: ModulePaths) -> None:
+    def __init__(self, recorder: Recorder, program: Program, unseen: Unseen) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.closed = False
-        self._recorder = recorder
-        self._sites = _CallSites(paths)
-        self._tensors = OperatorTensors(recorder.buffers)
+        self.recorder = recorder
+        self.program = program
+        self._unseen = unseen
+        self._sites = CallSites()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            self.closed
-            or not isinstance(func, torch._ops.OpOverload)
-            or func.namespace in _BOOKKEEPING
-            or in_loader_worker()
-        ):
+        program = self.program
+        if FakeTensor in types or program.is_idle() or func.namespace in _BOOKKEEPING:
             return func(*args, **kwargs)
-        if any(map(torch_adapter.is_wrapper, types)):
+        if not isinstance(func, torch._ops.OpOverload):
+            self.recorder.unrecorded(f"the operators inside the higher-order {func.name()}")
+            return func(*args, **kwargs)
+        if types and any(map(torch_adapter.is_wrapper, types)):
+            if program.training.attentive:
+                self._notice_training(func, args)
             return NotImplemented  # the subclass then dispatches on its inner tensors
         if _is_composite(func) and _only_composite(func, args):
-            with self:  # inference mode does not decompose `linear` and the like
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+            # Inference mode does not decompose `linear` and the like.
+            return under(self, func._op_dk, _COMPOSITE, *args, **kwargs)
+        if program.training.attentive:
+            self._notice_training(func, args)
         collective = func.namespace in collectives.NAMESPACES
         schema = collectives.collective_schema(func) if collective else schema_of(func)
-        module, site, backward = self._sites.now()
+        returned = self._run(func, schema, collective, args, kwargs)
+        if schema.base in PICKING and func.namespace == "aten" and not program.running.path:
+            program.tokens.operator_picked(schema.base, args[0], returned)
+        return returned
+
+    def _notice_training(self, func: Any, args: Any) -> None:
+        """Without modules, a step begins where autograd first follows the use of a parameter."""
+        if torch.is_grad_enabled() and not self.program.running.path:
+            used = (leaf for leaf in leaves(args) if isinstance(leaf, torch.Tensor))
+            if any(t.requires_grad and t.is_leaf for t in used) and "detach" not in func.name():
+                self.program.training.work()
+
+    def _run(
+        self, func: Any, schema: Schema, collective: bool, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        recorder, described = self.recorder, self.program.tensors
+        module, site, backward = self._sites.now(self.program.running.path)
         name = "/".join(filter(None, (module, "backward" if backward else "", schema.name)))
         given = schema.bind(args, kwargs)
-        if not self._recorder.wants(schema.type, name):
+        if not recorder.wants(schema.type, name):
             returned = func(*args, **kwargs)
-            if schema.mutated or schema.uninitialised or collective:
-                self._tensors.outputs(schema, given, returned, (), self._tensors.unrecorded_order())
+            if schema.mutated or collective or "running_mean" in given:
+                described.count_writes(schema, given, returned, final=not collective)
             return returned
         # Run a view before recording it: its size decides whether its base is hashed.
         early = schema.view and not schema.mutated and func.namespace == "aten"
         returned = _attempt(func, args, kwargs) if early else None
-        tensors, arguments = self._tensors.inputs(schema, given, returned)
-        devices = list(dict.fromkeys(info.tensor.device for info in tensors))
-        if isinstance(given.get("device"), torch.device):
-            devices.insert(0, given["device"])
-        traits = Traits(schema.computes, random=schema.is_random(given), collective=collective)
-        context: dict[str, Any] = {"device": str(devices[0])} if devices else {}
-        context |= traits.stored() | ({"backward": True} if backward else {})
-        context |= accumulation(schema, tensors)
+        tensors, arguments = described.inputs(schema, given, returned)
+        inputs = tuple([info for info in tensors if not info.type]) if schema.outs else tensors
+        devices = _devices(tensors, given)
+        accelerators = [device for device in devices if device.type != "cpu"]
+        if accelerators and any(map(torch_adapter.is_capturing_graph, accelerators)):
+            recorder.unrecorded(
+                "the values of operators that ran while a device graph was captured"
+            )
+        context = _context(schema.computes, schema.is_random(given), collective, backward)
+        if devices:
+            context = {"device": _device_name(devices[0])} | context
+        if accelerators:
+            context = context | accumulation(schema, tensors)
         details = OperatorDetails(lowered_precision(schema, tensors), module, site, context=context)
-        launch = self._recorder.op(call_info(schema.type, name, tensors, arguments, details))
+        launch = recorder.op(call_info(schema.type, name, tensors, arguments, details))
         launch.followed = launch.placed = True
+        if schema.computes:
+            self._unseen.note_unfilled(schema, given, inputs, name)
         with launch:
             if returned is None:
                 returned = func(*args, **kwargs)
-            final = not collective or collectives.finished(func, given, returned)
+            final = not collective or collectives.finished(func, given, returned, accelerators)
             if final and schema.computes:
-                for device in devices:  # so that a device error is raised in this operator
+                for device in accelerators:  # so that a device error is raised in this operator
                     torch_adapter.synchronize(device)
-            inputs = tuple([info for info in tensors if not info.type])
-            outputs = self._tensors.outputs(schema, given, returned, inputs, launch.order, final)
+            outputs = described.outputs(schema, given, returned, inputs, launch.order, final)
             launch.tensors = (*inputs, *outputs)
+        self._unseen.note_changed(inputs, name)
         return returned
+
+
+def _devices(tensors: tuple[TensorInfo, ...], given: dict[str, Any]) -> list[torch.device]:
+    """The devices that an operator uses. The first is the one that it runs on."""
+    devices = list(dict.fromkeys([info.tensor.device for info in tensors]))
+    if isinstance(given.get("device"), torch.device):
+        devices.insert(0, given["device"])
+    return devices
+
+
+@cache
+def _device_name(device: torch.device) -> str:
+    return str(device)
+
+
+@cache
+def _context(computes: bool, random: bool, collective: bool, backward: bool) -> dict[str, Any]:
+    traits = Traits(computes, random=random, collective=collective)
+    return traits.stored() | ({"backward": True} if backward else {})
 
 
 def _attempt(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -138,28 +183,3 @@ def _only_composite(func: Any, args: Any) -> bool:
         return False
     keys = {torch._C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
     return not any(_has_kernel(func, key) for key in (*keys, "CompositeExplicitAutograd"))
-
-
-class _CallSites:
-    """Finds an operator's module and source line. A backward operator gets its forward one's."""
-
-    def __init__(self, paths: ModulePaths) -> None:
-        self._paths = paths
-        self._nodes: OrderedDict[int, tuple[str, CallSite | None]] = OrderedDict()
-        self._latest = threading.local()
-
-    def now(self) -> tuple[str, CallSite | None, bool]:
-        module, node = self._paths.current, torch._C._current_autograd_node()
-        origin = None
-        if node is not None and not module:  # inside a module, a checkpoint is recomputing
-            origin = self._nodes.get(node._sequence_nr())
-        origin = origin or (module, user_line())
-        # Autograd has numbered this operator's node already, if it has one.
-        number = torch._C._autograd._get_sequence_nr() - 1
-        if number != getattr(self._latest, "number", None):
-            self._latest.number = number
-            if node is None or number not in self._nodes:
-                self._nodes[number] = origin
-            if len(self._nodes) > _REMEMBERED_NODES:
-                self._nodes.popitem(last=False)
-        return *origin, node is not None

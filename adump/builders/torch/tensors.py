@@ -1,7 +1,7 @@
 """The tensors that a PyTorch operator reads and writes, and how much of each is worth keeping."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from adump.builders.buffers import Buffers, write
 from adump.builders.torch.schema import Schema, named_leaves
-from adump.builders.torch.unfilled import Unfilled
+from adump.builders.torch.unfilled import Unfilled, sample
 from adump.model import torch_adapter
 from adump.model.info import Keep, TensorDetails, TensorInfo
 from adump.model.location import Spot
@@ -32,10 +32,12 @@ _PLAIN = {type(None), bool, int, float, str}
 
 
 class OperatorTensors:
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers, unnamed: Callable[[torch.Tensor, Spot], None]) -> None:
+        """`unnamed` is told of each parameter that has no name."""
         self._buffers = buffers
+        self._unnamed = unnamed
         # Stands for the `order` of an operator that has no launch.
-        self.unrecorded_order = itertools.count(-2, -1).__next__
+        self._unrecorded_order = itertools.count(-2, -1).__next__
 
     def spot(self, tensor: torch.Tensor) -> Spot | None:
         found = torch_adapter.locate(tensor)
@@ -43,7 +45,23 @@ class OperatorTensors:
             return None
         spot = self._buffers.spot_at(*found)
         spot.buffer.watched = True
+        if not spot.variable and type(tensor) is torch.nn.Parameter:
+            self._unnamed(tensor, spot)
         return spot
+
+    def passed(self, name: str, tensor: torch.Tensor, role: TensorType) -> TensorInfo:
+        """A tensor that goes into a module, or comes out of it."""
+        tensor = torch_adapter.local(tensor)
+        spot = self.spot(tensor)
+        unwritten = spot and spot.buffer.unfilled and not role
+        return TensorInfo(tensor, role, name, _ADDRESS, 0, _UNWRITTEN if unwritten else None, spot)
+
+    def count_writes(
+        self, schema: Schema, given: dict[str, Any], returned: Any, final: bool
+    ) -> None:
+        """For an operator that the filters exclude."""
+        if not schema.uninitialised:
+            self.outputs(schema, given, returned, (), self._unrecorded_order(), final)
 
     def inputs(
         self, schema: Schema, given: dict[str, Any], view: Any
@@ -63,13 +81,10 @@ class OperatorTensors:
                 tensors.append(TensorInfo(value, role, name, _ADDRESS, 0, details, spot))
                 counts[role] += 1
                 return TensorRef(role, counts[role] - 1)
-            if isinstance(value, list | tuple):
-                items = [item if type(item) in _PLAIN else stored(name, item) for item in value]
-                return items if isinstance(value, list) else tuple(items)
             return _portable(value)
 
         arguments = {
-            name: value if type(value) in _PLAIN else stored(name, value)
+            name: value if type(value) in _PLAIN else _mapped(stored, name, value)
             for name, value in given.items()
         }
         if "pin_memory" in arguments:
@@ -112,10 +127,23 @@ class OperatorTensors:
             before = [info.spot for info in inputs if info.spot and info.spot.buffer is buffer]
             kept = before[0].location.size if before else size if buffer.version else 0
             if kept < size:
-                earlier = buffer.unfilled or Unfilled(0, 0, kept)
-                buffer.unfilled = earlier._replace(missing=earlier.missing + size - kept)
+                missing, start, stop, _ = buffer.unfilled or Unfilled(0, 0, kept)
+                as_it_is = sample(tensor.untyped_storage())
+                buffer.unfilled = Unfilled(missing + size - kept, start, stop, as_it_is)
                 buffer.digest = ""
         return spot
+
+
+def _mapped(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    """Apply `function` to an argument, or to the items of a list.
+
+    A closure that called itself would be a cycle, which keeps the tensors alive. Autograd would
+    then copy a gradient that it otherwise takes over, and so run other operators.
+    """
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in _PLAIN else _mapped(function, name, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(name, value)
 
 
 def _input_details(

@@ -1,0 +1,41 @@
+"""What the Python stack says about the code that is running."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from adump.builders.launch import call_site
+from adump.model.records import CallSite
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+
+
+def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames of a stack, the innermost first. By default it is the caller's."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_line() -> CallSite | None:
+    """The innermost line that is neither PyTorch's nor adump's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return call_site(frame)
+
+
+def running_models() -> list[torch.nn.Module]:
+    """The modules that have a method on the stack, such as `generate`, the outermost first."""
+    methods = (frame for frame in outwards() if frame.f_code.co_varnames[:1] == ("self",))
+    owners = [frame.f_locals.get("self") for frame in methods]
+    return [owner for owner in reversed(owners) if is_built_module(owner)]
+
+
+def is_built_module(value: object) -> bool:
+    # `isinstance` would ask a proxy for its `__class__`, which runs the proxy's code.
+    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
