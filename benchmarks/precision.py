@@ -183,7 +183,8 @@ def quantised(folder):
     frame = adump.precision(dump_of(small), expected, tensors=True).set_index(["kind", "name"])
     theirs = debugger_sqnr(str(plain), str(small), feed)
     ours = frame.reindex(list(theirs))[["sqnr_db", "expected_sqnr_db"]].to_numpy()
-    apart = abs(ours - np.array(list(theirs.values())))
+    # Where nothing is lost, adump says infinity, and the debugger divides by float64's epsilon.
+    apart = abs(np.minimum(ours, 300) - np.minimum(list(theirs.values()), 300))
     figure(
         f"MiniLM, int8: of the debugger's {len(theirs)} tensors, missing",
         np.isnan(apart).any(1).sum(),

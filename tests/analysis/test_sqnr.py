@@ -76,3 +76,19 @@ def test_weights_that_are_packed_in_four_bits(plain):
     save_model([node], [declared("x", FEED["x"])], constants, 21, "q.onnx", ["com.microsoft"])
     due = decibels((codes.T - 8) * 0.1, WEIGHTS["w0"])
     assert sqnr_of(plain)["weight", "w0"][0] == pytest.approx(due, abs=0.01)
+
+
+def test_an_addition_is_wide_only_with_the_product_whose_input_it_shares():
+    nodes = [
+        helper.make_node("Exp", ["x"], ["spread"], "exp"),
+        helper.make_node("MatMul", ["spread", "w"], ["small"], "mm"),
+        helper.make_node("Add", ["spread", "small"], ["y"], "add"),
+    ]
+    save_model(nodes, [declared("x", FEED["x"])], {"w": WEIGHTS["w0"] / 100}, path="f.onnx")
+    quantization.quantize_static(
+        "f.onnx", "q.onnx", OneBatch(FEED), op_types_to_quantize=["MatMul"]
+    )
+    dumps = (capture_model(f"{name}.onnx", FEED) for name in "qf")
+    frame = adump.precision(*dumps, max_error=1e-3).set_index("module")
+    assert frame.effect["mm"] < 1e-3 < frame.effect["add"]
+    assert frame.attrs["keep"] == ["mm", "add"]

@@ -8,7 +8,7 @@ from adump.analysis.precision.run import Run, is_narrow
 from adump.model import dtypes
 
 _NAMED = 3
-# In units of roundoff. Correct modules of the benchmark's models add under 10.
+# In units of roundoff. No module of all-MiniLM-L6-v2 in bfloat16 adds more than 1.2.
 _MOST_ROUNDINGS = 100
 _CANCELLING = 4  # an effect so many times the whole run's error is undone by other modules
 

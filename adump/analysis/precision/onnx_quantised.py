@@ -65,6 +65,7 @@ class Quantised:
             ):
                 shape = op.inputs[0].shape[-1], *op.outputs[0].shape[-1:]
                 self._add(op.inputs[1], partial(_unpacked, op, references), shape)
+        self.dequantised = set(self.found)  # those that the graph itself turns back into floats
         for name, (_, tensor) in self._tensors.items():
             if name.endswith("_quantized") and name not in done:
                 self._add_by_name(tensor, name.removesuffix("_quantized"))
@@ -89,6 +90,22 @@ class Quantised:
         for axis in [-1] if count == 1 else axes:
             load = partial(_scaled, integers, scale[1], zero and zero[1], axis)
             self._add(integers, load, integers.shape)
+
+
+def shared_inputs(expected: Run, quantised: Quantised) -> dict[str, set[str]]:
+    """For a module, the others that must be wide too before its input is.
+
+    Once an operator with weights has its input quantised, the graph's other readers get the
+    dequantised value, such as the residual addition around an attention block.
+    """
+    found: dict[str, set[str]] = defaultdict(set)
+    for use, tensor in expected.floats.items():
+        if onnx_name(expected.program.ops[use.op], tensor) in quantised.dequantised:
+            readers = {op for op, _ in expected.program.readers.get(use, ())} & {*expected.modules}
+            weighted = set(filter(expected.has_weights, readers))
+            for reader in readers - weighted:
+                found[expected.modules[reader]] |= {expected.modules[op] for op in weighted}
+    return dict(found)
 
 
 def _real(tensor: Tensor) -> Array:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adump.analysis.precision import added, caveats, twins
-from adump.analysis.precision.onnx_quantised import Quantised
+from adump.analysis.precision.onnx_quantised import Quantised, shared_inputs
 from adump.analysis.precision.results import ModulePrecision, Precision, TensorNoise
 from adump.analysis.precision.run import Run
 from adump.analysis.precision.sqnr import tensor_noise
@@ -130,6 +130,7 @@ class _Study:
         self._results = self._run.results
         self._twins: dict[Use, twins.Twin] = {}
         self._unseen: dict[str, set[str]] = {}
+        self._needs: dict[str, set[str]] = {}
         self._survey = Survey()
         self._effects: dict[str, Effect] = {}
         self._keep: list[str] | None = None
@@ -172,6 +173,7 @@ class _Study:
             self._gaps.append(
                 f"{lost:,} of the {len(self._results):,} results of {theirs} are not in {ours}"
             )
+        self._needs = shared_inputs(expected, quantised)
         self._unseen = twins.unseen_before(expected, self._twins)
         self._notes += caveats.of_unseen(self._actual, self._unseen)
         self._results = shared or {max(self._twins): "the last value"}
@@ -202,7 +204,14 @@ class _Study:
             results = self._with_cuts()
             if self._added.types:
                 trials = Trials(
-                    run, self._references, self._ops, self._added, results, self._exact, tick
+                    run,
+                    self._references,
+                    self._ops,
+                    self._added,
+                    results,
+                    self._exact,
+                    self._needs,
+                    tick,
                 )
                 self._try(trials, max_error, most)
         progress(total, total)

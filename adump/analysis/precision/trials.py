@@ -58,6 +58,7 @@ class Trials:
     added: Added
     results: Mapping[Use, Hashable]  # as `Run.results`
     exact: Mapping[Use, Array]
+    needs: Mapping[str, set[str]]  # a module stays narrow unless these are wide too
     tick: Callable[[], None]  # called after each simulated run
 
     def __post_init__(self) -> None:
@@ -85,7 +86,9 @@ class Trials:
 
     def error(self, wide: Collection[str]) -> float:
         """The results' error with these modules wide, and all others narrow."""
-        if (key := frozenset(wide)) not in self._known:
+        left = self._starts.keys() - wide
+        key = frozenset(module for module in wide if left.isdisjoint(self.needs.get(module, ())))
+        if key not in self._known:
             self._known[key] = self._finish(self._simulation(self._starts.keys() - key))
         return self._known[key]
 
