@@ -10,7 +10,7 @@ too, and what follows is evaluated again, so that it is not blamed and further f
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from adump.analysis.regions.boundaries import Boundaries
 from adump.analysis.regions.checks import Checker, Match, Room, own_room
 from adump.analysis.regions.likeness import EXACT, Arrangement, Gap, Summary
 from adump.analysis.regions.program import USER
+from adump.analysis.regions.twins import content_of
 from adump.model.dtypes import Array
 from adump.model.dump import Use
 
@@ -69,6 +70,7 @@ class Sweep:
         self._blamed: dict[Use, Match] = {}
         self._states: dict[Use, _State] = {}
         self._summaries: dict[Use, Summary] = {}
+        self._first_holders: dict[Hashable, Use] = {}  # by content
         self._stale = set(self._program.written)
         self._todo: list[int] = []
         self._queued: set[int] = set()
@@ -206,8 +208,12 @@ class Sweep:
         return self._at_boundary(use, state)
 
     def _is_telling(self, use: Use) -> bool:
-        """Whether having a twin shows that a value's inputs were right. A copy's does not."""
+        """Whether having a twin shows that a value's inputs were right. A copy's does not,
+        nor does that of a value which this run has computed before.
+        """
         summary = self._summaries[use]
+        if self._first_holders.setdefault(content_of(summary), use) < use:
+            return False
         inputs = filter(None, map(self._summaries.get, self._program.read_by(use.op)))
         is_copy = any(
             summary.distance(other) <= EXACT and summary.size == other.size for other in inputs
@@ -270,6 +276,8 @@ class Sweep:
             self.endpoints.add(endpoint)
             return False
         if endpoint.op not in self._relevant or endpoint.op in self._queued:
+            return False
+        if taint.suspect in self._blamed:
             return False
         self._end_probe()
         site, match = taint.suspect, self.matches[taint.suspect]
