@@ -44,6 +44,9 @@ class Buffers:
         name = name_of(buffer.names, location.start, location.stop) if buffer.names else ""
         return Spot(buffer, location, buffer.version, name)
 
+    def of(self, owner: Any) -> Buffer | None:
+        return self._by_owner.get(id(owner))
+
     def _add(self, owner: Any) -> Buffer:
         buffer, key = Buffer(next(self._numbers)), id(owner)
         # The callback is no Python function, in which a KeyboardInterrupt would be lost.
@@ -133,6 +136,11 @@ def write(spot: Spot, order: int) -> None:
         spot.version, spot.written = buffer.version, True
     if buffer.unfilled is not None:
         buffer.unfilled = buffer.unfilled.after_writing(spot.location)
+
+
+def update_variable(spot: Spot) -> None:
+    """Give a spot the name that its memory has got since it was found."""
+    spot.variable = name_of(spot.buffer.names, spot.location.start, spot.location.stop)
 
 
 def relocate(spot: Spot, tensor: Any) -> None:

@@ -52,3 +52,4 @@ class Step:
     ids: tuple[int, ...] = ()  # the token that each sequence of the batch got
     thread: int | None = None  # of a token; a training step takes in every thread
     rank: int | None = None
+    sharded: bool = False  # `grad_norm` is that of this rank's shards alone

@@ -28,9 +28,13 @@ def is_wrapper(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 def _backend(device: torch.device) -> Any:
     """The module of an accelerator, such as torch.cuda or torch.npu."""
-    return None if device.type == "cpu" else getattr(torch, device.type, None)
+    return getattr(torch, device.type, None) if is_accelerator(device) else None
 
 
 def is_capturing_graph(device: torch.device) -> bool:
@@ -60,6 +64,13 @@ def inner_tensors(value: Any) -> Iterator[torch.Tensor]:
 def local(tensor: Any) -> Any:
     """This rank's part of a DTensor. Anything else is returned as it is."""
     return tensor if type(tensor) in _PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor of which this rank has only a part, or a term."""
+    return local(tensor) is not tensor and not all(
+        placement.is_replicate() for placement in getattr(tensor, "placements", ())
+    )
 
 
 def readable(tensor: torch.Tensor) -> Array | None:

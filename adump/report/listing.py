@@ -40,6 +40,7 @@ def step_rows(steps: Sequence[Step]) -> list[dict[str, Any]]:
             "operators": len(step.ops),
             "loss": step.loss,
             "grad_norm": step.grad_norm,
+            "sharded": step.sharded,
             "ids": step.ids,
         }
         for step in steps
@@ -60,12 +61,14 @@ def _step_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         ops = f"{step.ops[0]}-{step.ops[-1]}" if step.ops else "none"
         return (step.number, step.rank, ops) if ranked else (step.number, ops)
 
-    def figure(value: float | None) -> str:
-        return "" if value is None else f"{value:.6g}"
+    def figure(value: float | None, sharded: bool = False) -> str:
+        if value is None:
+            return ""
+        return f"{value:.6g} (this rank's shards)" if sharded else f"{value:.6g}"
 
     columns, widths = (("rank", "ops"), (10, 6, 20)) if ranked else (("ops",), (10, 20))
     if training := [step for step in steps if step.kind is StepKind.TRAINING]:
-        figures = [(*about(s), figure(s.loss), figure(s.grad_norm)) for s in training]
+        figures = [(*about(s), figure(s.loss), figure(s.grad_norm, s.sharded)) for s in training]
         yield from text.table(("train step", *columns, "loss", "grad norm"), figures, (*widths, 13))
         yield ""
     if tokens := [step for step in steps if step.kind is StepKind.TOKEN]:

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -76,9 +77,8 @@ class Markers:
             stop = min(self._count if record.stop is None else record.stop, self._count)
             loss, norm = (None if x is None else float(x) for x in (record.loss, record.grad_norm))
             ops = range(min(record.start, stop), stop)
-            found.append(
-                Step(record.kind, record.number, ops, loss, norm, record.ids, record.thread)
-            )
+            step = Step(record.kind, record.number, ops, loss, norm, record.ids, record.thread)
+            found.append(replace(step, sharded=record.sharded))
         return sorted(found, key=lambda step: step.ops.start)
 
     @cached_property
@@ -160,9 +160,9 @@ def copies(
     for at, step in enumerate(dump.steps):
         if (ops := moved(step.ops)) or whole:
             loss, norm = Progress.figure(step.loss), Progress.figure(step.grad_norm)
-            yield Progress(
-                at, step.kind, step.number, ops.start, ops.stop, loss, norm, step.ids, step.thread
-            )
+            marker = Progress(at, step.kind, step.number, ops.start, ops.stop, loss, norm, step.ids)
+            marker.thread, marker.sharded = step.thread, step.sharded
+            yield marker
     for call in dump.modules:
         # A call's tensors belong to all of its operators, so a cut through it leaves it out.
         if len(ops := moved(call.ops)) == len(call.ops) and (ops or whole):

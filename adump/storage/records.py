@@ -148,6 +148,7 @@ class Progress(Marker):
     grad_norm: Figure | None = None
     ids: tuple[Int64, ...] = ()
     thread: int | None = None
+    sharded: bool = False
 
     @staticmethod
     def figure(value: float | None) -> Figure | None:

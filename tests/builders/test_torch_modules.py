@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import adump
-from tests.support.torch_models import captured, language
+from tests.support.torch_models import Generator, captured, language
 
 
 class SpelledOutNorm(nn.LayerNorm):
@@ -37,3 +37,36 @@ def test_runs_whose_operators_differ_are_compared_by_module(eps, culprit):
     result = adump.diff("run.h5", "golden.h5")
     assert result.passed == (culprit is None)
     assert (result.first_fault and result.first_fault.module) == culprit
+
+
+def test_a_cache_object_is_among_a_calls_inputs_and_outputs():
+    model = Generator()
+    with captured(lambda: model.loop(torch.tensor([[1, 2]]), 2), torch="modules") as dump:
+        first, second = (op for op in dump.ops if op.name == "Generator")
+        assert [(t.name, t.shape) for t in second.inputs] == [
+            ("args[0]", (1, 1)),
+            ("cache.layers[0]", (1, 2, 8)),
+        ]
+        assert (second.outputs[1].name, second.outputs[1].shape) == ("cache.layers[0]", (1, 3, 8))
+        assert first.outputs[1].digest == second.inputs[1].digest
+
+
+class WrongSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return nn.functional.gelu(x, approximate="tanh")
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+def test_a_wrong_backward_pass_is_blamed_on_its_module():
+    model, ids, _ = language()
+    model.eval()
+    captured(lambda: model(ids).square().sum().backward(), "golden.h5", torch="modules").close()
+    model.zero_grad()
+    model.blocks[1].act.forward = WrongSlope.apply
+    captured(lambda: model(ids).square().sum().backward(), torch="modules").close()
+    result = adump.diff("run.h5", "golden.h5")
+    assert [op.name for op in result.ops if op.verdict == "fault"] == ["blocks.1.act/backward"]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from adump.builders.buffers import update_variable
 from adump.builders.holding import described
 from adump.builders.torch.calls import CallStack, CallWriter, Edge, LiveCall
 from adump.builders.torch.graph import Graph, edge_to
@@ -71,6 +72,11 @@ class BackwardPass:
             self._hooks.append(node.register_prehook(reached))
             if crossing:
                 self._hooks.append(node.register_hook(functools.partial(self._collect, crossing)))
+
+    def after_accumulating(self, graph: Graph, tell: Callable[[torch.Tensor], None]) -> None:
+        """Tell of each leaf once it has its gradient. FSDP takes that away within the pass."""
+        for node, leaf in graph.leaves.items():
+            self._hooks.append(node.register_hook(lambda *_, leaf=leaf: tell(leaf)))
 
     def _crossed(self, source: Chain, inner: Chain, target: Any, slot: int) -> list[_Gradient]:
         """The gradients that an edge, from a node in `source` to one in `inner`, is a term of."""
@@ -179,6 +185,9 @@ def _named(
     """In the order of the forward call's tensors. Those of tensors that it did not name follow."""
     edges = [edge for edge in names if edge in gradients]
     edges += [edge for edge in gradients if edge not in names]
+    for info in gradients.values():
+        if spot := info.spot:  # it may have become a parameter's since it was copied
+            update_variable(spot)
     return [
         gradients[edge].but(type=role, name=f"{names[edge]}.grad" if edge in names else "")
         for edge in edges

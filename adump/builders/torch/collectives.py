@@ -23,10 +23,12 @@ _POINT_TO_POINT = ("send", "recv", "recv_any_source")
 def collective_schema(operator: Any) -> Schema:
     """c10d's schemas do not mark what is written, but their argument names do."""
     schema = schema_of(operator)
+    if schema.base == "wait_tensor":
+        return replace(schema, unread=tuple(schema.defaults))
+    if schema.base == "_wrap_tensor_autograd":  # around a result that is still to come
+        return replace(schema, unread=tuple(schema.defaults), computes=False)
     if operator.namespace != "c10d":
-        return replace(
-            schema, unread=tuple(schema.defaults) if schema.base == "wait_tensor" else ()
-        )
+        return schema
     outs = tuple(
         name for name in schema.defaults if name.startswith("output") and "size" not in name
     )

@@ -10,7 +10,9 @@ import torch
 from adump.builders.launch import call_site
 from adump.model.records import CallSite
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (f"{_TORCH}/", f"{Path(__file__).parents[1]}/")
+_DISTRIBUTED = (f"{_TORCH}/distributed/", f"{_TORCH}/nn/parallel/")
 
 
 def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -27,6 +29,15 @@ def user_line() -> CallSite | None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return call_site(frame)
+
+
+def called_by_distributed() -> bool:
+    """Whether torch.distributed or DDP is running, with no code of the user's inside it."""
+    for frame in outwards():
+        file = frame.f_code.co_filename
+        if file.startswith(_DISTRIBUTED) or not file.startswith(_LIBRARIES):
+            return file.startswith(_DISTRIBUTED)
+    return False
 
 
 def running_models() -> list[torch.nn.Module]:

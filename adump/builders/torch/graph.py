@@ -49,14 +49,14 @@ class Graph:
         """A root is a tensor or a `GradientEdge`."""
         starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
         self.roots = [(node, root.output_nr) for node, root in zip(starts, roots, strict=True)]
-        self.leaves: list[torch.Tensor] = []
+        self.leaves: dict[Any, torch.Tensor] = {}  # by the node that accumulates its gradient
         self.edges: dict[Any, tuple[tuple[Any, int], ...]] = {}  # of each node but the leaves'
         waiting: list[Any] = list(dict.fromkeys(node for node in starts if node is not None))
         seen = {None, *waiting}
         while waiting:
             node = waiting.pop()
             if type(node) is _LEAF:
-                self.leaves.append(node.variable)
+                self.leaves[node] = node.variable
                 continue
             self.edges[node] = node.next_functions
             for target, _ in self.edges[node]:

@@ -12,6 +12,7 @@ from adump.builders.recorder import Recorder
 from adump.builders.torch.calls import MODULE_TYPE, LiveCall, failure
 from adump.builders.torch.frames import user_line
 from adump.builders.torch.program import Program
+from adump.builders.torch.unseen import IN_DEVICE_GRAPH
 from adump.model import adapters, torch_adapter
 from adump.model.info import OperatorDetails, TensorInfo, call_info
 from adump.model.records import TensorType
@@ -45,6 +46,9 @@ class ModuleOperators:
         before = {name: held for item in caches.items() for name, held in _held(*item)}
         tensors += tuple(TensorInfo(held, TensorType.INPUT, name) for name, held in before.items())
         call.site = user_line()
+        devices = {info.tensor.device for info in tensors if isinstance(info.tensor, torch.Tensor)}
+        if any(map(torch_adapter.is_capturing_graph, devices)):
+            self._recorder.unrecorded(IN_DEVICE_GRAPH)
         stopped = None
         with self._launch(call, _local(tensors), arguments) as launch:
             try:
@@ -84,7 +88,8 @@ class ModuleOperators:
         details = OperatorDetails(module=call.path, call_site=site, context=context)
         # A single type lets a diff pair two implementations of a module.
         launch = self._recorder.op(call_info(MODULE_TYPE, call.name, tensors, arguments, details))
-        launch.placed = call.forward is not None  # copies of gradients have no place
+        if call.forward:  # its gradients are copies, and come with the spots of the originals
+            launch.followed = launch.placed = True
         return launch
 
 

@@ -12,13 +12,14 @@ from torch.utils import _python_dispatch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
 from adump.builders.torch.markers import ModuleMarkers
+from adump.builders.torch.patching import wrapped
 from adump.builders.torch.precision import accumulation, lowered_precision
 from adump.builders.torch.program import Program
 from adump.builders.torch.schema import Schema, schema_of
 from adump.builders.torch.sites import CallSites
 from adump.builders.torch.threads import Threads, under
 from adump.builders.torch.tokens import PICKING
-from adump.builders.torch.unseen import Unseen
+from adump.builders.torch.unseen import IN_DEVICE_GRAPH, Unseen
 from adump.model import torch_adapter
 from adump.model.info import OperatorDetails, TensorInfo, call_info
 from adump.model.traits import Traits
@@ -36,7 +37,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
     markers = ModuleMarkers(recorder, program.tensors, unseen, threads.has_mode)
     try:
         _RecordingMode(recorder, program, unseen).__enter__()  # type: ignore[no-untyped-call]
-        with program.following(markers), threads.following():
+        resizing = wrapped(torch.UntypedStorage, "resize_", program.tensors.storage_resized)
+        with program.following(markers), threads.following(), resizing:
             yield
         unseen.finish()
     finally:
@@ -109,11 +111,9 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         tensors, arguments = described.inputs(schema, given, returned)
         inputs = tuple([info for info in tensors if not info.type]) if schema.outs else tensors
         devices = _devices(tensors, given)
-        accelerators = [device for device in devices if device.type != "cpu"]
+        accelerators = list(filter(torch_adapter.is_accelerator, devices))
         if accelerators and any(map(torch_adapter.is_capturing_graph, accelerators)):
-            recorder.unrecorded(
-                "the values of operators that ran while a device graph was captured"
-            )
+            recorder.unrecorded(IN_DEVICE_GRAPH)
         context = _context(schema.computes, schema.is_random(given), collective, backward)
         if devices:
             context = {"device": _device_name(devices[0])} | context

@@ -37,7 +37,9 @@ class Program:
         self._recorder = recorder
         self._sees_operators = sees_operators
         self.variables = VariableNames(recorder)
-        self.tensors = OperatorTensors(recorder.buffers, self.variables.of_parameter)
+        self.tensors = OperatorTensors(
+            recorder.buffers, self.variables.of_parameter, sees_operators
+        )
         self.running = self.variables.paths.running
         self._stack = CallStack()
         self._key = object()  # of this capture's tags on autograd's nodes
@@ -168,6 +170,8 @@ class Program:
         try:
             if chains:
                 following.attach(reached, chains, args[0] if args else ())
+            if accumulates:
+                following.after_accumulating(reached, self.variables.of_gradient)
             gradients = run(roots, *args, **kwargs)
             following.detach(None)
         except BaseException as error:
@@ -176,8 +180,8 @@ class Program:
         finally:
             self._stack.unwind(top)
         if accumulates:
-            self.variables.of_gradients((leaf, leaf.grad) for leaf in reached.leaves)
-            self.training.backward_ended(reached.leaves, last=not nested)
+            self.variables.of_gradients((leaf, leaf.grad) for leaf in reached.leaves.values())
+            self.training.backward_ended(reached.leaves.values(), last=not nested)
         elif len(args) > 3:
             self.variables.of_gradients(zip(args[3], gradients, strict=False))
         return gradients

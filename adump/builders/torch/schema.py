@@ -21,6 +21,7 @@ _OVERWRITING = {
     *("copy", "fill", "zero", "_foreach_copy", "_foreach_zero", "bernoulli", "normal", "uniform"),
     *("random", "exponential", "geometric", "cauchy", "log_normal"),
 }
+_UNREAD = {"all_gather_copy_in": ("all_gather_output",)}  # FSDP's fills only this rank's part
 # These update the running statistics in training, although their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # The positions of results that a backend saves for its own backward pass, partly unwritten.
@@ -28,7 +29,7 @@ _SCRATCH = {
     **dict.fromkeys(("mkldnn_rnn_layer", "cudnn_batch_norm", "_batch_norm_with_update"), (3,)),
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), (3, 4)),
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), (1, 2, 3)),
-    **dict.fromkeys(("log_sigmoid_forward", "_ctc_loss"), (1,)),
+    **dict.fromkeys(("log_sigmoid_forward", "_ctc_loss", "all_gather_copy_in"), (1,)),
     "_scaled_dot_product_flash_attention": (6, 7, 8),
     "_scaled_dot_product_cudnn_attention": (6, 7, 8),
     "_scaled_dot_product_efficient_attention": (2, 3),
@@ -128,7 +129,7 @@ def schema_of(operator: Any) -> Schema:
     )
     query = aten and base.startswith(_QUERIES)
     defaults = {argument.name: argument.default_value for argument in schema.arguments}
-    unread = ("self",) if shape_only else ()
+    unread = ("self",) if shape_only else _UNREAD.get(base, ())
     return Schema(
         type=str(operator),
         name=name,

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from adump.builders.buffers import Buffers, write
+from adump.builders.torch import frames
 from adump.builders.torch.schema import Schema, named_leaves
 from adump.builders.torch.unfilled import Unfilled, sample
 from adump.model import torch_adapter
 from adump.model.info import Keep, TensorDetails, TensorInfo
-from adump.model.location import Spot
+from adump.model.location import Buffer, Spot
 from adump.model.records import AddressType, TensorType
 from adump.model.tensor import UNINITIALISED
 from adump.model.values import TensorRef, leaves
@@ -32,8 +33,11 @@ _PLAIN = {type(None), bool, int, float, str}
 
 
 class OperatorTensors:
-    def __init__(self, buffers: Buffers, unnamed: Callable[[torch.Tensor, Spot], None]) -> None:
+    def __init__(
+        self, buffers: Buffers, unnamed: Callable[[torch.Tensor, Spot], None], sees_writes: bool
+    ) -> None:
         """`unnamed` is told of each parameter that has no name."""
+        self._sees_writes = sees_writes
         self._buffers = buffers
         self._unnamed = unnamed
         # Stands for the `order` of an operator that has no launch.
@@ -44,7 +48,10 @@ class OperatorTensors:
         if found is None:
             return None
         spot = self._buffers.spot_at(*found)
-        spot.buffer.watched = True
+        if self._sees_writes:
+            spot.buffer.watched = True
+        else:
+            spot.version = None
         if not spot.variable and type(tensor) is torch.nn.Parameter:
             self._unnamed(tensor, spot)
         return spot
@@ -116,7 +123,10 @@ class OperatorTensors:
                 details = _UNWRITTEN if spot and spot.buffer.unfilled else _VIEW
             elif spot := self.spot(value):
                 write(spot, order)
-                spot.buffer.lent |= not final
+                if not final:
+                    _expect(schema, spot)
+                elif schema.base == "wait_tensor":
+                    spot.buffer.unfilled = None
             outputs.append(TensorInfo(value, _OUTPUT, name, _ADDRESS, 0, details, spot))
         return outputs
 
@@ -127,11 +137,35 @@ class OperatorTensors:
             before = [info.spot for info in inputs if info.spot and info.spot.buffer is buffer]
             kept = before[0].location.size if before else size if buffer.version else 0
             if kept < size:
-                missing, start, stop, _ = buffer.unfilled or Unfilled(0, 0, kept)
-                as_it_is = sample(tensor.untyped_storage())
-                buffer.unfilled = Unfilled(missing + size - kept, start, stop, as_it_is)
-                buffer.digest = ""
+                _grown(buffer, tensor.untyped_storage(), kept)
         return spot
+
+    def storage_resized(self, resize: Callable[..., Any], storage: Any, size: int) -> Any:
+        """No operator shows this. FSDP frees and allocates its parameters' memory with it."""
+        kept, result = storage.nbytes(), resize(storage, size)
+        if size != kept and (buffer := self._buffers.of(storage)):
+            buffer.digest = ""
+            if size > kept:
+                _grown(buffer, storage, kept)
+            elif not size:
+                buffer.unfilled = None
+        return result
+
+
+def _grown(buffer: Buffer, storage: torch.UntypedStorage, kept: int) -> None:
+    """All but the first `kept` bytes of a buffer are new, and hold no values."""
+    missing, start, stop, _ = buffer.unfilled or Unfilled(0, 0, kept)
+    buffer.unfilled = Unfilled(missing + storage.nbytes() - kept, start, stop, sample(storage))
+    buffer.digest = ""
+    # DDP and FSDP fill their lists of sizes and their buckets in C++, which no user can wrap.
+    buffer.lent |= frames.called_by_distributed()
+
+
+def _expect(schema: Schema, spot: Spot) -> None:
+    """A collective will write this later. For a functional one, `wait_tensor` shows when."""
+    spot.buffer.lent = True
+    if schema.type.startswith("_c10d_functional") and spot.location.nbytes == spot.location.size:
+        spot.buffer.unfilled = Unfilled(spot.location.size)
 
 
 def _mapped(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:

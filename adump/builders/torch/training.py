@@ -117,19 +117,22 @@ class TrainingSteps:
 
     def _measure(self, step: "_Step", parameters: Iterable[Any], scale: float) -> None:
         if self._recorder.writes_markers:
-            gradients = (gradient_of(p) for p in parameters if p is not None)
-            norms = [torch_adapter.norm(g) for g in gradients if g is not None]
+            held = (gradient_of(p) for p in parameters if p is not None)
+            gradients = [gradient for gradient in held if gradient is not None]
+            norms = list(map(torch_adapter.norm, gradients))
             if norms and None not in norms:
                 known = list(filter(None, norms))
                 total = math.nan if any(map(math.isnan, known)) else math.hypot(*known)
                 step.grad_norm = total / scale
+                step.sharded = any(map(torch_adapter.is_sharded, gradients))
                 self._write(step)
 
     def _write(self, step: "_Step", stop: int | None = None) -> None:
         step.found = True
         loss, norm = Progress.figure(step.loss), Progress.figure(step.grad_norm)
-        kind = StepKind.TRAINING
-        self._recorder.mark(Progress(step.id, kind, self._count, step.start, stop, loss, norm))
+        marker = Progress(step.id, StepKind.TRAINING, self._count, step.start, stop, loss, norm)
+        marker.sharded = step.sharded
+        self._recorder.mark(marker)
 
 
 class _Step:
@@ -138,6 +141,7 @@ class _Step:
     resumed: int | None = None  # where work went on after its latest backward pass
     loss: float | None = None
     grad_norm: float | None = None
+    sharded = False
     scale = 1.0
 
     def __init__(self, number: int, start: int) -> None:

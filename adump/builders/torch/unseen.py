@@ -8,7 +8,14 @@ from adump.builders.torch.schema import Schema
 from adump.builders.torch.unfilled import sample
 from adump.model.info import TensorInfo
 
+IN_DEVICE_GRAPH = "the values of what ran while a device graph was captured"
 _ADVICE = "wrap the kernel in @adump.record"
+
+# In place, these write some elements and compute nothing from the others.
+_PARTLY_WRITING = {
+    *("scatter", "index_put", "_index_put_impl", "index_copy", "index_fill", "put"),
+    *("masked_fill", "masked_scatter", "fill_diagonal", "triu", "tril"),
+}
 
 
 class Unseen:
@@ -23,8 +30,7 @@ class Unseen:
             spot = info.spot
             if not (spot and spot.buffer.unfilled) or spot.buffer.lent:
                 continue
-            ignored = info.name in schema.unread or (info.name == "self" and given.get("beta") == 0)
-            if ignored or info.name in schema.mutated:
+            if not _reads(schema, given, info.name):
                 continue
             if spot.buffer.unfilled.lacks(spot.location) and not self._recorder.in_operator:
                 self._recorder.unrecorded(
@@ -56,3 +62,12 @@ class Unseen:
             before = buffer.unfilled.sample if buffer.unfilled and not buffer.lent else ""
             if before and sample(buffer.reference()) not in (before, ""):
                 self._recorder.unrecorded(f"the code that filled a buffer from `empty`; {_ADVICE}")
+
+
+def _reads(schema: Schema, given: Mapping[str, Any], name: str) -> bool:
+    """Whether an argument's values count. A custom operator may only fill what it changes."""
+    if name in schema.unread or (name == "self" and given.get("beta") == 0):
+        return False
+    if name not in schema.mutated:
+        return True
+    return name == "self" and schema.type.startswith("aten.") and schema.base not in _PARTLY_WRITING

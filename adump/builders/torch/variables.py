@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from adump.builders.buffers import update_variable
 from adump.builders.recorder import Recorder
 from adump.builders.torch.paths import ModulePaths
 from adump.model import torch_adapter
 from adump.model.location import Spot
-from adump.model.memory import name_of
 from adump.storage.records import Variables
 
 
@@ -36,9 +36,12 @@ class VariableNames:
         spot.buffer.searched = True
         if (module := self.paths.running.module) is not None:
             self.of_module(module)
-            spot.variable = name_of(spot.buffer.names, spot.location.start, spot.location.stop)
+            update_variable(spot)
         if not spot.variable:
             self._strays.add(id(parameter))
+
+    def of_gradient(self, leaf: torch.Tensor) -> None:
+        self.of_gradients([(leaf, leaf.grad)])
 
     def of_gradients(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         """Name each gradient after the tensor that it is paired with."""
