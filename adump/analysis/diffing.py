@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from adump.analysis import coverage
 from adump.analysis.compare.tolerance import Override
@@ -25,7 +24,7 @@ from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import OpResult
 from adump.kernels.catalogue import aliases
-from adump.kernels.registry import References
+from adump.kernels.registry import GivenReference, References
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, suggestion
 from adump.model.records import Status
@@ -43,7 +42,7 @@ def diff(
     actual: DumpOrPath,
     expected: DumpOrPath | None = None,
     *,
-    references: Mapping[str, Callable[..., Any] | str] | None = None,
+    references: Mapping[str, GivenReference] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     rules: str | os.PathLike[str] | None = None,
@@ -56,7 +55,8 @@ def diff(
     """Judge each operator of `actual`: against its reference, against the dump `expected`, or
     with `across_ranks` against the other ranks.
 
-    `references` maps operator types to functions, or to "module:function". `rules` is a TOML file.
+    `references` maps operator types to functions, to "module:function", or to the names of
+    built-in operators. `rules` is a TOML file.
     `executor` spreads the work, and `progress` is called with the operators done and their total.
     """
     override = Override(rtol, atol)

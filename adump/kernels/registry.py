@@ -1,19 +1,22 @@
 """Which reference judges which operator."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from adump.kernels.catalogue import aliases, own_operator
-from adump.kernels.expected import Reference, Unchecked
+from adump.kernels.catalogue import aliases
+from adump.kernels.expected import Reference
 from adump.kernels.references.function import FunctionReference, Options
+from adump.kernels.references.named import NamedReference, built_in_reference
 from adump.kernels.user_code.loading import absolute, load_function, spec_of
 from adump.model import extensions
 from adump.model.errors import invalid
-from adump.model.frameworks import frameworks
 from adump.model.operator import Operator
 from adump.model.validation import integer
 
 F = TypeVar("F", bound=Callable[..., Any])
+# A function, "file.py:function", a built-in operator's name, or a ready reference.
+GivenReference = Callable[..., Any] | str | Reference
 
 _registered: dict[str, Reference] = {}
 
@@ -50,15 +53,25 @@ def reference(
     return register
 
 
+def as_reference(given: GivenReference, prefers: str = "") -> Reference:
+    """`prefers` is the framework in which a function is tried first. A bad name fails here."""
+    if isinstance(given, Reference):
+        return given
+    if isinstance(given, str):
+        if ":" not in given.partition("(")[0] and "/" not in given and not given.endswith(".py"):
+            return NamedReference.parse(given)
+        load_function(given := absolute(given))
+    elif not callable(given):
+        raise invalid("a reference", given, "a function, or a built-in operator's name")
+    return FunctionReference(given, prefers)
+
+
 class References:
     """The references of one job: given ones, registered ones, other packages', and then adump's."""
 
-    def __init__(self, given: Mapping[str, Callable[..., Any] | str] | None = None) -> None:
+    def __init__(self, given: Mapping[str, GivenReference] | None = None) -> None:
         self._by_type = dict(_registered)
-        for op_type, function in (given or {}).items():
-            if isinstance(function, str):
-                load_function(function := absolute(function))  # fail now, and once
-            self._by_type[op_type] = FunctionReference(function)
+        self._by_type |= {op_type: as_reference(found) for op_type, found in (given or {}).items()}
         for op_type, found in list(self._by_type.items()):
             self._by_type = dict.fromkeys(aliases(op_type), found) | self._by_type
 
@@ -67,7 +80,7 @@ class References:
         by_type = dict(self._by_type)
         for op_type, found in by_type.items():
             if isinstance(found, FunctionReference) and (spec := spec_of(found.function)):
-                by_type[op_type] = FunctionReference(spec)
+                by_type[op_type] = replace(found, function=spec)
         return {"_by_type": by_type}
 
     def find(self, op: Operator) -> Reference | None:
@@ -76,14 +89,4 @@ class References:
             return self._by_type[op.type]
         if target := extensions.installed("references").get(op.type):
             return FunctionReference(target)
-        finders = [own_operator(op.type).reference] + [
-            framework.references
-            for framework in frameworks().values()
-            if op.type.startswith(framework.prefixes) or framework.context_key in op.context
-        ]
-        for finder in filter(None, finders):
-            with extensions.running(finder, passing=Unchecked):
-                found = extensions.load(finder)(op)
-            if found:
-                return found if isinstance(found, Reference) else FunctionReference(found)
-        return None
+        return built_in_reference(op)

@@ -15,6 +15,7 @@ class Framework:
     prefixes: tuple[str, ...] = ()  # how the types of its operators begin
     context_key: str | None = None  # or the key that its operators have in their `context`
     companions: tuple[str, ...] = ()  # other packages whose versions a dump records
+    signatures: str = ""  # a module that lets the name of one of its operators be a reference
 
 
 BUILT_IN = {
@@ -26,6 +27,7 @@ BUILT_IN = {
         "adump.kernels.references.aten.reference:reference_for",
         prefixes=("aten.", "npu."),
         companions=("torch_npu",),
+        signatures="adump.kernels.references.aten.signatures",
     ),
     "torch-modules": Framework("torch", hooks="adump.builders.torch.modules:recording"),
     "onnx": Framework(
@@ -33,6 +35,7 @@ BUILT_IN = {
         references="adump.kernels.references.onnx.reference:reference_for",
         context_key="onnx",
         companions=("onnxruntime",),
+        signatures="adump.kernels.references.onnx.signatures",
     ),
 }
 

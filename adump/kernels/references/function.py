@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -22,23 +22,29 @@ from adump.kernels.expected import (
     targets,
     working_precision,
 )
+from adump.kernels.references.choices import Choices
 from adump.kernels.references.inputs import (
     Convert,
     may_be_positions,
     nudged,
     nudged_with_integers,
+    roomy,
     single,
     widened,
     with_float32_scalars,
 )
+from adump.kernels.user_code import dialects
 from adump.kernels.user_code.binding import buffer_parameters, call_with, outputs_of
 from adump.kernels.user_code.loading import load_function
 from adump.model import adapters, digests, dtypes
 from adump.model.dtypes import Array
-from adump.model.errors import AdumpError, Caveat, DamageError
+from adump.model.errors import AdumpError, Caveat, DamageError, invalid
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
-from adump.model.values import Opaque, leaves
+from adump.model.values import Opaque, leaves, map_leaves
+
+# What a function returned, by (False, position), and its inputs afterwards, by (True, slot).
+Results = dict[tuple[bool, int], Array]
 
 _BY_PREDICATE = Caveat("a predicate judged its outputs, and no values were compared")
 _ELEMENTWISE_TERMS = 8  # a result that depends on so few input elements has no sum inside
@@ -59,6 +65,12 @@ class FunctionReference(Reference):
     """Runs the function in float64 for the values, and again to see what rounding can do."""
 
     function: Callable[..., Any] | str  # or "module:function", which any process can load
+    prefers: str = ""  # the framework to try first, unless the function's annotations name one
+    _dialects: Choices[str] = field(default_factory=Choices, init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.prefers and self.prefers not in dialects.DIALECTS:
+            raise invalid("the framework", self.prefers, " or ".join(dialects.DIALECTS))
 
     @property
     def _loaded(self) -> Callable[..., Any]:
@@ -69,7 +81,8 @@ class FunctionReference(Reference):
         try:
             if options.predicate:
                 return self._by_predicate(op)
-            op, exact = self._exact(op)
+            dialect, exact = self._first_run(op)
+            op, exact = self._nearest_reading(op, dialect, exact)
         except DamageError:
             raise
         except AdumpError as error:
@@ -80,7 +93,7 @@ class FunctionReference(Reference):
 
         def in_float32() -> Arrays:
             with contextlib.suppress(AdumpError):  # it may need float64
-                return arrange(self._run(op, single))
+                return arrange(self._run(op, dialect, single))
             return {}
 
         nudges_integers = any(map(may_be_positions, op.inputs))
@@ -89,9 +102,9 @@ class FunctionReference(Reference):
             nonlocal nudges_integers
             if nudges_integers:
                 with contextlib.suppress(AdumpError):
-                    return arrange(self._run(op, nudged_with_integers(op, nudge)))
+                    return arrange(self._run(op, dialect, nudged_with_integers(op, nudge)))
                 nudges_integers = False  # it uses them as indices or bits
-            return arrange(self._run(op, nudged(nudge)))
+            return arrange(self._run(op, dialect, nudged(nudge)))
 
         runs = Runs(op.inputs, arrange(exact), with_nudge, in_float32)
         bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
@@ -101,25 +114,44 @@ class FunctionReference(Reference):
         ]
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
-        return [*map(Tensor.of, self._run(op, widened).values())]
+        dialect = self._dialects.get(op)
+        results = self._run(op, dialect, widened) if dialect else self._first_run(op)[1]
+        return [*map(Tensor.of, results.values())]
 
-    def _exact(self, op: Operator) -> tuple[Operator, dict[tuple[bool, int], Array]]:
+    def _first_run(self, op: Operator) -> tuple[str, Results]:
+        """The framework that the function is written in, and its results in float64."""
+        dialect, results = dialects.first_that_runs(
+            self._loaded, op, self.prefers, lambda name: self._run(op, name, widened)
+        )
+        self._dialects.keep(op, dialect)
+        return dialect, results
+
+    def _nearest_reading(
+        self, op: Operator, dialect: str, whole: Results
+    ) -> tuple[Operator, Results]:
         """The results in float64, and the call that gave them.
 
         A float32 kernel may take its scalars as float32, which `1 - 0.999` amplifies. That is as
         right as taking them whole, so the reading that is nearer to the kernel's result counts.
         """
-        whole = self._run(op, widened)
         if other := with_float32_scalars(op):
             with contextlib.suppress(AdumpError):
-                results = self._run(other, widened)
+                results = self._run(other, dialect, widened)
                 if _distance(op, results) < _distance(op, whole):
                     return other, results
         return op, whole
 
     def _by_predicate(self, op: Operator) -> list[Expected]:
-        inputs, outputs = ([*map(widened, side)] for side in (op.inputs, op.results))
-        name, answer = self._name, self._call(op, inputs, {"outputs": outputs})
+        def ask(dialect: str) -> Any:
+            inputs, outputs = ([*map(widened, side)] for side in (op.inputs, op.results))
+            return self._call(op, dialect, "float64", inputs, {"outputs": outputs})
+
+        name, (_, answer) = (
+            self._name,
+            dialects.first_that_runs(self._loaded, op, self.prefers, ask),
+        )
+        if adapters.is_tensor(answer) and not answer.shape:
+            answer = adapters.to_numpy(answer)[()]
         if not isinstance(answer, bool | np.bool):
             raise AdumpError(
                 f"the predicate {name} must return True or False, not a {type(answer).__name__}"
@@ -130,26 +162,37 @@ class FunctionReference(Reference):
 
     @property
     def _name(self) -> str:
-        return getattr(self._loaded, "__name__", "function")
+        return getattr(self._loaded, "__name__", type(self._loaded).__name__)
 
-    def _call(self, op: Operator, inputs: list[Array], extras: Mapping[str, Any]) -> Any:
+    def _call(
+        self, op: Operator, dialect: str, real: str, inputs: list[Array], extras: Mapping[str, Any]
+    ) -> Any:
         try:
-            with np.errstate(all="ignore"):
-                return call_with(self._loaded, op, inputs, extras)
+            with np.errstate(all="ignore"), dialects.running(dialect, op, real) as hand:
+                call = replace(
+                    op, arguments={n: map_leaves(hand, v) for n, v in op.arguments.items()}
+                )
+                return call_with(self._loaded, call, [*map(hand, inputs)], map_leaves(hand, extras))
         except AdumpError as error:
             raise AdumpError(
                 f"the reference {self._name} does not fit {op.type}: {error}"
             ) from error
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            own = getattr(getattr(self._loaded, "__code__", None), "co_filename", None)
+            # The last frame of a framework's error is deep inside the framework.
+            frame = (
+                [f for f in frames if f.filename == own and dialect != dialects.NUMPY] or frames
+            )[-1]
             raise AdumpError(
                 f"the reference {self._name} raised {type(error).__name__}: {error} "
                 f"({frame.filename}:{frame.lineno})"
             ) from error
 
-    def _run(self, op: Operator, convert: Convert) -> dict[tuple[bool, int], Array]:
-        """What it returned, by (False, position), and its inputs afterwards, by (True, slot)."""
-        inputs = [_roomy(op, convert(tensor)) for tensor in op.inputs]
+    def _run(self, op: Operator, dialect: str, convert: Convert) -> Results:
+        inputs = [roomy(op, convert(tensor)) for tensor in op.inputs]
+        if dialect != dialects.NUMPY:  # so that `view` works on them
+            inputs = [np.asarray(array, order="C") for array in inputs]
         before = [_digest(array) for array in inputs]
         places = buffer_parameters(self._loaded, op, eager=False)
         buffers = {
@@ -157,7 +200,8 @@ class FunctionReference(Reference):
             for n, t in places.items()
             if t.has_data
         }
-        result = self._call(op, inputs, buffers)
+        real = "float32" if convert is single else "float64"
+        result = self._call(op, dialect, real, inputs, buffers)
         names = [name for name, _ in adapters.named_parts(result)]
         if adapters.in_other_places(names, [tensor.name for tensor in op.outputs]):
             raise Violation("its result has None in other places than its reference's")
@@ -176,7 +220,9 @@ class FunctionReference(Reference):
         if written or not returned:
             written.update(tensor.index for tensor in op.changed_inputs)
         kept = len(op.outputs)
-        returned[kept:] = [a for a in returned[kept:] if not any(a is inputs[at] for at in written)]
+        returned[kept:] = [
+            a for a in returned[kept:] if not any(_is_same(a, inputs[at]) for at in written)
+        ]
         if not (returned or written or op.outputs):
             written = set(range(len(inputs)))  # neither changed anything, and that is the check
         if not (returned or written):
@@ -221,7 +267,7 @@ def _operand(op: Operator, exact: Array) -> Array | None:
     return np.asarray(_OPERAND_SHARE * np.fmin(reduce(np.fmax, sizes), row))
 
 
-def _distance(op: Operator, results: Mapping[tuple[bool, int], Array]) -> float:
+def _distance(op: Operator, results: Results) -> float:
     """The sum of the absolute errors of the recorded results, where they are finite."""
     return sum(
         float(np.nan_to_num(np.abs(widened(tensor) - exact), posinf=0).sum())
@@ -260,8 +306,7 @@ def _digest(array: Array) -> str:
     return digests.digest([digests.bytes_of(array)], array.nbytes)
 
 
-def _roomy(op: Operator, array: Array) -> Array:
-    """Integers in 64 bits where the kernel's outputs are wider, as those of int8 products are."""
-    integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
-    narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
-    return array.astype(np.int64) if narrow else array
+def _is_same(array: Array, other: Array) -> bool:
+    """Whether two arrays are one, though it may have been a framework's tensor in between."""
+    ours, theirs = ((a.ctypes.data, a.shape, a.strides, a.dtype) for a in (array, other))
+    return ours == theirs

@@ -67,3 +67,10 @@ def with_float32_scalars(op: Operator) -> Operator | None:
     if operator_precision(op) != SINGLE or all(rounded(leaf) == leaf for leaf in floats):
         return None
     return replace(op, arguments=map_leaves(rounded, op.arguments))
+
+
+def roomy(op: Operator, array: Array) -> Array:
+    """Integers in 64 bits where the kernel's outputs are wider, as those of int8 products are."""
+    integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
+    narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
+    return array.astype(np.int64) if narrow else array

@@ -17,6 +17,7 @@ from adump.kernels.references.aten import devices, linalg, second_opinion, ties,
 from adump.kernels.references.aten.agreement import agree
 from adump.kernels.references.aten.arithmetic import arithmetic
 from adump.kernels.references.aten.calls import REFUSALS, AtenCall, NamedArrays, quietly
+from adump.kernels.references.aten.catalogue import ANY_WIDTH
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import Caveat
@@ -81,6 +82,7 @@ def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
     op, chosen = call.op, any(map(call.arguments.get, ("dtype", "input_dtype", "out_dtype")))
     given = operator_precision(replace(op, outputs=(), precision=""))
+    chosen = chosen or ANY_WIDTH in op.context
     if given is None or chosen or call.schema.mutated or call.kind is Kind.EXACT:
         return
     for tensor in op.outputs:
