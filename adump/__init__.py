@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # `x as x` tells type checkers that x is exported
     from adump.builders.decorator import record as record
     from adump.builders.info_builder import OperatorInfoBuilder as OperatorInfoBuilder
     from adump.builders.recorder import Recorder as Recorder
+    from adump.checking.check import check as check
+    from adump.checking.results import CheckResult as CheckResult
     from adump.kernels.registry import reference as reference
     from adump.model.dump import Dump as Dump
     from adump.model.errors import AdumpError as AdumpError
@@ -49,6 +51,8 @@ _MODULES = {
     "builders.decorator": ("record",),
     "builders.info_builder": ("OperatorInfoBuilder",),
     "builders.recorder": ("Recorder",),
+    "checking.check": ("check",),
+    "checking.results": ("CheckResult",),
     "kernels.registry": ("reference",),
     "model.dump": ("Dump",),
     "model.errors": ("AdumpError", "AdumpWarning"),

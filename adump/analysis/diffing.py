@@ -19,6 +19,7 @@ from adump.analysis.schedule import tasks
 from adump.analysis.schedule.parts import rank_parts
 from adump.analysis.schedule.replicas import replica_pairs
 from adump.analysis.schedule.tasks import BY_REFERENCE, Job, RankPairs, TaskRunner
+from adump.analysis.verdict import repeats
 from adump.analysis.verdict.deciding import decide_all
 from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
@@ -94,6 +95,7 @@ def diff(
         ops, gathered = decide_all(ranks), [facts for rank in ranks for facts in rank]
         findings = [] if expected is None else _with_results(runner, paired, logic, gathered)
         notes += dict.fromkeys(note for found in findings for note in found.notes)
+        notes += repeats.notes(gathered)
         judged = sum(op.index is not None for op in ops)
         result = DiffResult(
             dumps[0].path,
@@ -111,6 +113,8 @@ def diff(
             outputs=[output for found in findings for output in found.outputs],
             first_token=next((found.token for found in findings if found.token), None),
             first_divergence=next((f.divergence for f in findings if f.divergence), None),
+            actual_options=dumps[0].options,
+            expected_options=dumps[-1].options,
         )
         diagnose_faults(runner, job, result.faults)
     result.errors = [*result.errors, *_unused_references(references or {}, ops)]

@@ -1,10 +1,10 @@
 """What a diff returns. One result feeds the terminal, JSON, CSV and HTML."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from adump.analysis.coverage import FirstNonfinite
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
@@ -35,6 +35,8 @@ class DiffResult:
     outputs: Sequence[Output] = ()  # the run's final results, against the expected run's
     first_token: TokenDifference | None = None  # where two generations part
     first_divergence: Divergence | None = None  # where two trainings part
+    actual_options: Mapping[str, Any] = field(default_factory=dict)  # what each was opened with
+    expected_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def counts(self) -> dict[Verdict, int]:

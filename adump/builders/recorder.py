@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +77,7 @@ class Recorder:
         self._excluded: Counter[tuple[str, ...]] = Counter()
         self._recorded = False
         self._filtered = bool(self.settings.filters())
+        self._paused: set[int] = set()  # threads
         self._child: Child | None = None
         self._children: Children | None = None
         self._settling = False  # it is a child, and may yet make its file or take a rank
@@ -181,11 +182,22 @@ class Recorder:
 
     def wants(self, op_type: str, name: str, step: int | None = None) -> bool:
         """Whether the filters accept this operator. Rejections are counted for a later warning."""
+        if self._paused and get_ident() in self._paused:
+            return False
         if not self._filtered:
             return True
         if excluding := self.excluding(op_type, name, step):
             self._excluded[excluding] += 1
         return not excluding
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record none of this thread's operators meanwhile, such as those that references run."""
+        self._paused.add(get_ident())
+        try:
+            yield
+        finally:
+            self._paused.discard(get_ident())
 
     def excluding(self, op_type: str, name: str, step: int | None = None) -> tuple[str, ...]:
         """The filters that exclude such an operator, if it runs now."""
@@ -331,7 +343,7 @@ class Recorder:
             self.follower.entered(launch)
         self.buffers.entered(launch)
         info = launch.info
-        wanted = not self._filtered or self.wants(info.type, info.name, launch.step)
+        wanted = self.wants(info.type, info.name, launch.step)
         if self._settling and (wanted or info.task is not None):
             self._settle()
         sink = self._sink
@@ -482,7 +494,8 @@ def _poison(tensors: tuple[TensorInfo, ...]) -> tuple[int, ...]:
             tensor = info.tensor
             if info.type and not any(adapters.overlaps(tensor, other) for other in inputs):
                 adapter = adapters.adapter_for(tensor)
-                adapter.fill(tensor, poison.pattern(adapter.describe(tensor)[0]))
+                dtype, scratch = adapter.describe(tensor)[0], info.type is TensorType.WORKSPACE
+                adapter.fill(tensor, poison.pattern(dtype, workspace=scratch))
                 filled.append(position)
         except Exception as error:  # a read-only or unsupported tensor stays as it is
             pass_on_interrupt(error)

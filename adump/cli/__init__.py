@@ -10,7 +10,20 @@ from typing import Any
 import click
 
 import adump
-from adump.cli import convert, demo, diff, export, ls, precision, replay, run, show, verify
+from adump.cli import (
+    convert,
+    demo,
+    diff,
+    export,
+    ls,
+    pack,
+    precision,
+    replay,
+    run,
+    show,
+    shrink,
+    verify,
+)
 from adump.model.errors import AdumpError, AdumpWarning
 from adump.report.text import safe
 
@@ -72,10 +85,12 @@ for _command in (
     diff.diff,
     export.export,
     ls.ls,
+    pack.pack,
     precision.precision,
     replay.replay,
     run.run,
     show.show,
+    shrink.shrink,
     verify.verify,
 ):
     main.add_command(_command)

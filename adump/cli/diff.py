@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from adump.cli import options
+from adump.report.progress import progress_bar
 
 
 @click.command()
@@ -64,7 +65,7 @@ def diff(
         dumps = [stack.enter_context(opener(path)) for path in paths]
         workers = executors.on_cluster(scheduler) if scheduler else executors.local(jobs, dumps[0])
         executor = stack.enter_context(workers)
-        progress = stack.enter_context(options.progress_bar("judging"))
+        progress = stack.enter_context(progress_bar("judging"))
         result = diffing.diff(
             *dumps, references=functions, executor=executor, progress=progress, **settings
         )

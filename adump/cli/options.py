@@ -1,10 +1,9 @@
 """Options and output that several commands share."""
 
-import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -111,17 +110,3 @@ def echo(lines: Iterable[str]) -> None:
 def _coloured(line: str) -> str:
     word, gap, rest = line.partition("  ")
     return click.style(word, _COLOURS[word], bold=True) + gap + rest if word in _COLOURS else line
-
-
-@contextlib.contextmanager
-def progress_bar(doing: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A function that takes the work done and its total, or None if nobody would see a bar."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(doing, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from adump.cli import options
+from adump.report.progress import progress_bar
 
 
 @click.command()
@@ -50,7 +51,7 @@ def precision(
     functions = options.references(references)
     with contextlib.ExitStack() as stack:
         dumps = [stack.enter_context(opener(path)) for path in (dump, expected) if path]
-        progress = stack.enter_context(options.progress_bar("simulating"))
+        progress = stack.enter_context(progress_bar("simulating"))
         found = study.study(*dumps, references=functions, progress=progress, **settings)
     if as_json:
         click.echo(formats.to_json(found))

@@ -44,6 +44,10 @@ _MOST_DETAILED = 5  # failures, suggested kernels and notes
     "--timeout", type=int, metavar="MS", help="Limit per kernel; -1 for none (default: recorded)."
 )
 @click.option("--poison", is_flag=True, help="Fill outputs first, to show what is never written.")
+@click.option("--guard", is_flag=True, help="Catch stray writes and reads, races and crashes.")
+@click.option(
+    "--repeat", type=click.IntRange(1), help="Runs of each kernel under --guard (default: 3)."
+)
 @options.overwrite_option
 @options.json_option
 @options.source_options
@@ -61,23 +65,28 @@ def replay(
     New outputs flow on to their recorded consumers. An operator with no kernel keeps its recorded
     outputs. OP may also be a type, or a pattern such as 'layer*'.
     """
+    from adump.kernels.registry import References
     from adump.report import formats
     from adump.runtime import replaying
 
     chosen = options.functions("--kernel", kernels)
     with opener(dump) as source, redirect_stdout(sys.stderr):  # a kernel may print
-        report = replaying.replay(
-            source, output, kernels=chosen, references=options.references(references), **settings
-        )
+        given = options.references(references)
+        report = replaying.replay(source, output, kernels=chosen, references=given, **settings)
     if as_json:
         click.echo(formats.to_json({"output": str(output), "ops": report}))
     else:
-        options.echo(_lines(report, None if settings["ops"] else dump, output))
+        judging = References(given).words(dict.fromkeys(entry.type for entry in report)) or []
+        diffs = [text.command("diff", output, *judging)]
+        if not settings["ops"]:
+            opening = text.source_words(source.options)
+            diffs.append(text.command("diff", output, dump, *judging, *opening))
+        options.echo(_lines(report, output, diffs))
     if any(entry.outcome is replaying.Outcome.FAILED for entry in report):
         sys.exit(1)
 
 
-def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) -> Iterator[str]:
+def _lines(report: Sequence["Replayed"], output: Path, diffs: Sequence[str]) -> Iterator[str]:
     from adump.runtime.replaying import NO_KERNEL, Outcome
 
     counts = Counter(entry.outcome for entry in report)
@@ -99,9 +108,8 @@ def _lines(report: Sequence["Replayed"], original: Path | None, output: Path) ->
     for entry in [entry for entry in report if entry.notes][:_MOST_DETAILED]:
         yield from text.field("note", f"op {entry.index}: {'; '.join(entry.notes)}")
     if ran:
-        yield from text.field("next", text.command("diff", output), wrap=False)
-        if original:
-            yield from text.field("or", text.command("diff", output, original), wrap=False)
+        for label, diff in zip(("next", "or"), diffs, strict=False):
+            yield from text.field(label, diff, wrap=False)
     else:
         yield from text.field("next", f"nothing ran; give --kernel {_FORM} or --use-reference OP")
 

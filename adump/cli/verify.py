@@ -32,6 +32,8 @@ def verify(dump: Path, as_json: bool, opener: options.Opener) -> None:
         if opened.incomplete:
             lines += text.field("incomplete", opened.incomplete)
         if damage or (opened.incomplete and "adump" in opened.format and dump.is_file()):
-            lines += text.field("next", text.command("recover", dump, "-o", "recovered.h5"), False)
+            words = text.source_words(opened.options)  # which only `convert` takes
+            copy = ("convert" if words else "recover", dump, "-o", text.free_name("recovered"))
+            lines += text.field("next", text.command(*copy, *words), wrap=False)
         options.echo(lines)
     sys.exit(bool(damage))

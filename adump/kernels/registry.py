@@ -1,14 +1,15 @@
 """Which reference judges which operator."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from adump.kernels.catalogue import aliases
 from adump.kernels.expected import Reference
 from adump.kernels.references.function import FunctionReference, Options
 from adump.kernels.references.named import NamedReference, built_in_reference
-from adump.kernels.user_code.loading import absolute, load_function, spec_of
+from adump.kernels.user_code.loading import absolute, load_function, name_of, spec_of
 from adump.model import extensions
 from adump.model.errors import invalid
 from adump.model.operator import Operator
@@ -82,6 +83,19 @@ class References:
             if isinstance(found, FunctionReference) and (spec := spec_of(found.function)):
                 by_type[op_type] = replace(found, function=spec)
         return {"_by_type": by_type}
+
+    def words(self, op_types: Iterable[str]) -> list[str] | None:
+        """The options that give a command the same references for these types, if any can."""
+        words = []
+        for op_type in (op_type for op_type in op_types if op_type in self._by_type):
+            found = self._by_type[op_type]
+            if isinstance(found, NamedReference):
+                words += ["--reference", f"{op_type}={found}"]
+            elif isinstance(found, FunctionReference) and (spec := name_of(found.function)):
+                words += ["--reference", f"{op_type}={spec.removeprefix(f'{Path.cwd()}/')}"]
+            else:
+                return None
+        return words
 
     def find(self, op: Operator) -> Reference | None:
         """The operator's reference, or None. Raises `Unchecked` if it has an unusable one."""

@@ -12,10 +12,15 @@ _SHORT_RUN = 16
 
 
 @cache
-def pattern(dtype_name: str) -> bytes:
-    """The bytes of one element, little-endian. For floats, a NaN that arithmetic never gives."""
+def pattern(dtype_name: str, *, workspace: bool = False) -> bytes:
+    """The bytes of one element, little-endian. For floats, a NaN that arithmetic never gives.
+
+    A kernel may take a workspace of integers for any floating type, so it is a NaN in all of them.
+    """
     part = dtypes.part_name(dtype_name)
     size = dtypes.ITEMSIZES[part]
+    if workspace and "int" in part:
+        return b"\xff" * size
     if not dtypes.is_floating(part):
         return b"\xa5" * size
     value = b"\xff" if size == 1 else b"\xe5" + b"\xff" * (size - 1)

@@ -10,8 +10,8 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.causes import NoReference
 from adump.analysis.verdict.results import Against, OpResult, Verdict
-from adump.report import results_view, text
-from adump.report.text import command, field, number, plural, safe
+from adump.report import commands, results_view, text
+from adump.report.text import field, number, plural, safe
 
 _IN_FULL = 3
 _LISTED = 10
@@ -170,14 +170,6 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
     yield from (("note", note) for note in op.notes)
 
 
-def next_command(result: DiffResult, op: OpResult) -> str:
-    if op.index is None:
-        return command("show", result.expected, op.expected_index)
-    if op.verdict is Verdict.FAULT and op.against is not Against.REGION:
-        return command("convert", result.actual, "--op", op.index, "-o", "case.h5")
-    return command("show", result.actual, op.index)
-
-
 def _alike(faults: Sequence[OpResult]) -> dict[int | None, list[OpResult]]:
     """The later faults that share each fault's type and explanation, by its index."""
     groups: dict[int | None, list[OpResult]] = {}
@@ -196,7 +188,8 @@ def _in_full(result: DiffResult, op: OpResult, alike: Sequence[OpResult]) -> Ite
         if len(alike) > _LISTED:
             indices.append("...")
         yield from field("also", f"{len(alike):,} more like it: op {', '.join(indices)}")
-    yield from field("next", next_command(result, op), wrap=False)
+    for label, value in commands.after_fault(result, op):
+        yield from field(label, value, wrap=False)
     yield ""
 
 

@@ -19,7 +19,7 @@ from adump.model.blocks import Shape
 from adump.model.errors import AdumpError
 from adump.model.flow import flow_of
 from adump.model.operator import Operator
-from adump.report import diff_view, plots, results_view, text
+from adump.report import commands, diff_view, plots, results_view, text
 from adump.report.operator_view import metadata_fields, traceback_lines
 from adump.storage.outputs import new_file
 
@@ -104,7 +104,7 @@ def _fault(result: DiffResult, found: OpResult, pictured: bool) -> dict[str, Any
         "op": found,
         "title": diff_view.title(found),
         "evidence": list(diff_view.op_fields(found)),
-        "next": diff_view.next_command(result, found),
+        "next": list(commands.after_fault(result, found)),
         "traceback": traceback_lines(found.exception) if found.exception else [],
     }
     details: dict[str, Any] = {"metadata": [], "inputs": [], "tensors": []}

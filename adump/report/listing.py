@@ -152,13 +152,18 @@ def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         why = row["exception"].strip().partition("\n")[0][:300]
         yield from field(row["status"], f"{_named(row)}: {why}" if why else _named(row))
     if troubled:
-        yield from field("next", command("show", dump.path, troubled[0]["index"]), wrap=False)
+        yield from _show_next(dump, troubled[0]["index"])
     yield ""
     if ranks := rank_rows(dump):
         yield from _rank_lines(ranks)
     yield from _step_lines(dump, rows)
     if rows:
         yield from _table(rows, "outputs", [row["outputs"] for row in rows])
+
+
+def _show_next(dump: Dump, index: int) -> Iterator[str]:
+    words = text.source_words(dump.options)
+    return field("next", command("show", dump.path, index, *words), wrap=False)
 
 
 def _table(rows: Sequence[dict[str, Any]], last: str, cells: Sequence[str]) -> Iterator[str]:
@@ -195,7 +200,7 @@ def nonfinite_lines(
         yield from field("outputs", _counts(first.outputs) or "all finite")
         if first.op.call_site:
             yield from field("source", first.op.call_site)
-        yield from field("next", command("show", dump.path, first.op.index), wrap=False)
+        yield from _show_next(dump, first.op.index)
     if unseen:
         yield from field("note", f"{plural(unseen, 'tensor')} had no readable data to search")
     yield from _state(dump)

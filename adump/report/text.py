@@ -1,8 +1,10 @@
 """Words and numbers for a terminal. Text from a dump passes through `safe` on its way there."""
 
+import itertools
+import os
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 WIDTH = 100
@@ -49,6 +51,26 @@ def plural(count: int, noun: str) -> str:
 def command(*words: object) -> str:
     """An adump command, ready to paste."""
     return shlex.join(["adump", *map(str, words)])
+
+
+def source_words(options: Mapping[str, Any]) -> list[str]:
+    """The options with which a command opens a source as `adump.open(**options)` did."""
+
+    def word(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return ",".join(f"{key}={word(item)}" for key, item in value.items())
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        return str(getattr(value, "__name__", value))
+
+    given = (name for name in ("dtype", "shape", "axes") if options.get(name) is not None)
+    return [part for name in given for part in (f"--{name}", word(options[name]))]
+
+
+def free_name(stem: str) -> str:
+    """A name for a new dump in the current folder, since no command replaces a file unasked."""
+    names = (f"{stem}-{n}.h5" if n > 1 else f"{stem}.h5" for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def field(label: str, text: object, wrap: bool = True) -> Iterator[str]:

@@ -57,7 +57,8 @@ def rebuild(tensors: Sequence[Tensor], poisoned: bool) -> tuple[list[Array], set
     for tensor in tensors:
         wanted = tensor.type is not TensorType.INPUT and (poisoned or tensor.poisoned)
         if wanted and not any(np.may_share_memory(arrays[tensor], other) for other in inputs):
-            numpy_adapter.fill(arrays[tensor], poison.pattern(tensor.dtype_name))
+            scratch = tensor.type is TensorType.WORKSPACE
+            numpy_adapter.fill(arrays[tensor], poison.pattern(tensor.dtype_name, workspace=scratch))
             filled.add(tensor)
     return [arrays[tensor] for tensor in tensors], filled
 
@@ -79,7 +80,7 @@ def _in_one_buffer(group: dict[Tensor, Footprint]) -> dict[Tensor, Array]:
     # Those without a digest are new results of the replay, and replace what was recorded.
     for tensor in sorted(group, key=lambda tensor: not tensor.digest):
         if tensor.type is TensorType.INPUT:
-            _store(arrays[tensor], tensor.numpy())
+            store(arrays[tensor], tensor.numpy())
     return arrays
 
 
@@ -114,7 +115,7 @@ def _view(buffer: Array, origin: int, footprint: Footprint, dtype: DType) -> Arr
     return np.ndarray(footprint.shape, dtype, buffer, footprint.offset - origin, footprint.strides)
 
 
-def _store(target: Array, values: Array) -> None:
+def store(target: Array, values: Array) -> None:
     """Assign `values`, writing a broadcast axis only once."""
     once = (*(slice(None) if step else slice(1) for step in target.strides), ...)
     target[once] = values[once]
@@ -144,8 +145,8 @@ def overlaid(read: Tensor, writes: Sequence[tuple[Tensor, Array | None]]) -> Arr
         raise Unchecked(f"the dump has no data for {read.title}")
     recorded, buffer = np.zeros(stop - origin, np.uint8), np.zeros(stop - origin, np.uint8)
     for memory in (recorded, buffer):
-        _store(_view(memory, origin, group[read], read.dtype), read.numpy())
+        store(_view(memory, origin, group[read], read.dtype), read.numpy())
     for made, new in writes:
         values = _view(recorded, origin, group[made], made.dtype) if new is None else new
-        _store(_view(buffer, origin, group[made], made.dtype), values)
+        store(_view(buffer, origin, group[made], made.dtype), values)
     return _view(buffer, origin, group[read], read.dtype)

@@ -21,9 +21,10 @@ from adump.model.operator import Operator
 from adump.model.poison import find as find_poison
 from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
+from adump.model.validation import integer
 from adump.readers import open_dump
 from adump.readers.payloads import with_tensors
-from adump.runtime import config, memory, nodes, rerun
+from adump.runtime import config, guards, memory, nodes, rerun
 from adump.runtime.choosing import (
     Implementation,
     Kernel,
@@ -33,6 +34,7 @@ from adump.runtime.choosing import (
     matching,
 )
 from adump.runtime.dataflow import DataFlow, Link, carried, context, run_of
+from adump.runtime.isolation import Guarding
 from adump.runtime.signatures import signature_of
 from adump.runtime.timeouts import Watchdog
 from adump.storage.copy import write_copy
@@ -73,21 +75,28 @@ def replay(
     timeout: int | None = None,
     overwrite: bool = False,
     poison: bool = False,
+    guard: bool = False,
+    repeat: int | None = None,
 ) -> list[Replayed]:
     """Run a dump's operators again, all or only `ops`, into a new dump.
 
     `kernels` and `references` go by operator type. `ops` and `use_reference` take indices, ranges,
     names, types or shell patterns of either. `timeout` replaces the recorded sync timeouts.
     `poison` fills the outputs that a kernel is given with a pattern, to show what it never writes.
+    `guard` runs each kernel `repeat` times between guard bands, in a process of its own.
     """
+    repeats = guards.REPEATS if guard else 0
+    repeats = repeats if repeat is None else integer("repeat", repeat, 1)
     timeout = None if timeout is None else config.timeout("timeout", timeout)
-    with contextlib.nullcontext(dump) if isinstance(dump, Dump) else open_dump(dump) as source:
+    with contextlib.ExitStack() as stack:
+        source = dump if isinstance(dump, Dump) else stack.enter_context(open_dump(dump))
         check_output(Path(output), overwrite, [part.path for part in source.parts()])
         exact = chosen_references(source, use_reference, References(references))
         named = matching(source, ops)
         indices = sorted({*named, *exact}) if named else None
         swapped = chosen_kernels(source, kernels or {})
-        replayer = _Replayer(source, indices, swapped, exact, timeout, poison)
+        guarding = stack.enter_context(Guarding(repeats, timeout)) if repeats else None
+        replayer = _Replayer(source, indices, swapped, exact, timeout, poison, guarding)
         incomplete = source.incomplete
         view = Dump(
             path=source.path,
@@ -113,7 +122,9 @@ class _Replayer:
         exact: Mapping[int, Reference],
         timeout: int | None,
         poison: bool,
+        guarding: Guarding | None,
     ) -> None:
+        self._guarding = guarding
         self.report: dict[int, Replayed] = {}
         self._dump = dump
         self._timeout = timeout
@@ -214,11 +225,16 @@ class _Replayer:
         start = time.time_ns()
         try:
             if way.reference:
-                new = rerun.with_reference(fed, way.reference)
+                new = _succeeded(rerun.with_reference(fed, way.reference))
+            elif self._guarding and way.kernel and not way.own:
+                new = self._guarding.run(fed, way.kernel)
+                notes = [*notes, *(note for note in new.notes if note == guards.VARIES)]
+                if new.exception:
+                    self._unsettled[op.index] = f"op {op.index} failed before it"
             else:
                 assert way.kernel
                 new = rerun.with_kernel(fed, way.kernel, self._watchdog(op), self._poison)
-            new = replace(new, status=Status.OK, exception=None)
+                new = _succeeded(new)
         except memory.Unbuildable as why:
             raise AdumpError(
                 f"op {op.index} of {self._dump.path} cannot be replayed: {why}. Choose other "
@@ -291,6 +307,10 @@ class _Replayer:
             for limit in limits
         )
         return Watchdog(stream, event)
+
+
+def _succeeded(op: Operator) -> Operator:
+    return replace(op, status=Status.OK, exception=None)
 
 
 def _unwritten(op: Operator) -> Iterator[str]:

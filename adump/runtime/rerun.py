@@ -1,6 +1,6 @@
 """Running one recorded operator again, with a kernel or with its reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -35,10 +35,28 @@ def with_kernel(
     op: Operator, kernel: Callable[..., Any], watchdog: Watchdog, poison: bool
 ) -> Operator:
     """`op` with the results of running `kernel` on its inputs, laid out as they were recorded."""
-    places = buffer_parameters(kernel, op, _extras(op), eager=True)
-    arrays, filled = memory.rebuild([*op.inputs, *places.values()], poison)
-    buffers = dict(zip(places, arrays[len(op.inputs) :], strict=True))
-    del arrays[len(op.inputs) :]
+    arrays, filled = memory.rebuild([*op.inputs, *buffers_of(op, kernel).values()], poison)
+    return on_arrays(op, kernel, arrays, filled, lambda call: watchdog.run(call, 0))
+
+
+def buffers_of(op: Operator, kernel: Callable[..., Any]) -> dict[str, Tensor]:
+    """The outputs and workspaces that `kernel` must be given, by its parameters' names."""
+    return buffer_parameters(kernel, op, _extras(op), eager=True)
+
+
+def on_arrays(
+    op: Operator,
+    kernel: Callable[..., Any],
+    given: Sequence[Array],
+    filled: Collection[Tensor],
+    run: Callable[[Callable[[], Any]], Any],
+) -> Operator:
+    """`op` with the results of `kernel` on the `given` inputs and buffers, as called by `run`.
+
+    `filled` are the buffers that hold poison.
+    """
+    places, arrays = buffers_of(op, kernel), list(given[: len(op.inputs)])
+    buffers = dict(zip(places, given[len(op.inputs) :], strict=True))
     scalars = context(op, "scalars", list, [])
     inputs = [
         array.item()
@@ -49,7 +67,7 @@ def with_kernel(
     extras = _extras(op) | {
         name: adapters.restored(blank, places[name].device) for name, blank in buffers.items()
     }
-    returned = watchdog.run(lambda: call_with(kernel, op, inputs, extras), 0)
+    returned = run(lambda: call_with(kernel, op, inputs, extras))
     results = outputs_of(op, returned, zip(places.values(), buffers.values(), strict=True))
     poisoned = {t.index for t in filled if t.type is TensorType.OUTPUT}
     if any(not array.ndim for array in results[len(op.outputs) :]) and places:  # a status

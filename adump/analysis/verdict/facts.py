@@ -103,6 +103,13 @@ class Upstream(Struct, frozen=True):
     region: Cause | None = None  # by its `Standing`, its data comes from a fault
 
 
+class Contents(Struct, frozen=True):
+    """Hashes of what an operator was given, and of what it gave."""
+
+    call: int
+    results: int
+
+
 class Facts(Struct, frozen=True):
     """A check that was not needed, or not possible, has neither passed nor failed."""
 
@@ -127,6 +134,7 @@ class Facts(Struct, frozen=True):
     user_tolerance: bool = False
     unit: float = 0.0  # the unit roundoff of its precision
     written: tuple[Trace, ...] = ()  # its results
+    contents: Contents | None = None
     notes: tuple[str, ...] = ()
     standing: Standing | None = None  # only if the runs were compared as programs
     upstream: Upstream = Upstream()

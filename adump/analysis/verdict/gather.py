@@ -12,7 +12,7 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override, loosest
 from adump.analysis.rules_file import RulesFile
-from adump.analysis.verdict import differences
+from adump.analysis.verdict import differences, repeats
 from adump.analysis.verdict.causes import NoReference, Stated
 from adump.analysis.verdict.facts import Check, Facts, Pairing
 from adump.analysis.verdict.results import Against
@@ -55,6 +55,8 @@ class FactFinder:
     def gather(self, facts: Facts, op: Operator, partner: Operator | None) -> Facts:
         """`facts`, which says how the operator ended, with all that its tensors add."""
         finished = facts.status is facts.partner_status is Status.OK and not facts.damage
+        if facts.status is Status.OK and not facts.damage:
+            facts = structs.replace(facts, contents=repeats.contents(op))
         try:
             if finished and (facts.standing or facts.pairing in (Pairing.ALONE, Pairing.PAIRED)):
                 facts = self._paired(facts, op, partner) if partner else self._alone(facts, op)

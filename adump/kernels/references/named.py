@@ -33,8 +33,12 @@ from adump.model.records import TensorType
 from adump.model.tensor import Tensor
 from adump.model.values import TensorRef, leaves
 
+JUDGED_AS = "judged_as"  # in an operator's context: the built-in operator that it should match
+
 
 def built_in_reference(op: Operator) -> Reference | None:
+    if isinstance(name := op.context.get(JUDGED_AS), str):
+        return NamedReference.parse(name)
     finders = [own_operator(op.type).reference] + [
         framework.references
         for framework in frameworks().values()
@@ -75,6 +79,10 @@ class NamedReference(Reference):
             if known and plain_name(key) not in map(plain_name, known):
                 raise AdumpError(f"{name} has no argument {key!r}.{suggestion(key, known)}")
         return cls(name, fixed)
+
+    def __str__(self) -> str:
+        constants = ", ".join(f"{name}={value!r}" for name, value in self.fixed.items())
+        return f"{self.name}({constants})" if constants else self.name
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         fit = self._choose(op)

@@ -18,7 +18,7 @@ _CASTS = {
     torch.Tensor.float: torch.float32,
     torch.Tensor.half: torch.float16,
     torch.Tensor.bfloat16: torch.bfloat16,
-    torch.Tensor.cfloat: torch.complex64,
+    torch.Tensor.cfloat: torch.complex64,  # type: ignore[attr-defined]
 }
 _RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 

@@ -72,3 +72,15 @@ def spec_of(function: object) -> str | None:
     if module.startswith(_PREFIX) and "<" not in name:
         return f"{sys.modules[module].__file__}:{name}"
     return None
+
+
+def name_of(function: Callable[..., Any] | str) -> str | None:
+    """The text by which another program can load `function`, if its module has a name for it."""
+    if isinstance(function, str):
+        return function
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if module is None or not getattr(module, "__file__", None):
+        return None
+    name = next((name for name, value in vars(module).items() if value is function), None)
+    in_package = module.__package__ and module.__name__ != "__main__"
+    return name and f"{module.__name__ if in_package else module.__file__}:{name}"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import defs
+from onnx import AttributeProto, defs
 
 from adump.kernels.references.signatures import Parameter, Signature, Takes
 from adump.model.operator import Operator
@@ -14,13 +14,14 @@ from adump.model.records import TensorType
 from adump.model.tensor import Tensor
 from adump.model.values import TensorRef, leaves
 
-_TAKES = {
-    "INT": Takes.INTEGER,
-    "INTS": Takes.INTEGERS,
-    "FLOAT": Takes.NUMBER,
-    "FLOATS": Takes.NUMBERS,
+_TAKES: dict[int, Takes] = {
+    AttributeProto.INT: Takes.INTEGER,
+    AttributeProto.INTS: Takes.INTEGERS,
+    AttributeProto.FLOAT: Takes.NUMBER,
+    AttributeProto.FLOATS: Takes.NUMBERS,
 }
-_SINGLE, _, _VARIADIC = defs.OpSchema.FormalParameterOption.__members__.values()
+_OPTIONS: Any = defs.OpSchema.FormalParameterOption  # its stub lacks the members
+_SINGLE, _VARIADIC = _OPTIONS.Single, _OPTIONS.Variadic
 
 
 def names() -> list[str]:
@@ -33,7 +34,7 @@ def signatures(name: str) -> list[Signature]:
     if not (name.isascii() and defs.has(name)):
         return []
     schema = defs.get_schema(name)
-    kinds = {key: _TAKES.get(a.type.name, Takes.TEXT) for key, a in schema.attributes.items()}
+    kinds = {key: _TAKES.get(int(a.type), Takes.TEXT) for key, a in schema.attributes.items()}
     # Attributes have no order, so only the sole one of its type can be found without its name.
     attributes = [
         Parameter(key, takes, schema.attributes[key].required, [*kinds.values()].count(takes) == 1)

@@ -1,0 +1,1 @@
+"""Testing a kernel: sweeping its inputs, and shrinking what breaks it."""

@@ -1,0 +1,43 @@
+"""Commands for the reader to run next, each with the options that it needs to work."""
+
+from collections.abc import Iterator
+
+from adump.analysis.results import DiffResult
+from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.report.text import command, free_name, source_words
+
+
+def after_fault(result: DiffResult, op: OpResult) -> Iterator[tuple[str, str]]:
+    """Labels and commands: to cut a fault out and judge it again, or else to look at it."""
+    ours, theirs = source_words(result.actual_options), source_words(result.expected_options)
+    if op.index is None:
+        yield "next", command("show", result.expected, op.expected_index, *theirs)
+        return
+    if op.verdict is not Verdict.FAULT or op.against is Against.REGION:
+        yield "next", command("show", result.actual, op.index, *ours)
+        return
+    cases = [free_name("case")]
+    yield "next", command("convert", result.actual, "--op", op.index, "-o", cases[0], *ours)
+    words = _judging_words(result, op)
+    if op.against is Against.DUMP:
+        cases.append(free_name("expected-case"))
+        # Across ranks, the partner is in the same dump.
+        source, options = (result.expected, theirs) if result.expected else (result.actual, ours)
+        yield "and", command("convert", source, "--op", op.expected_index, "-o", cases[1], *options)
+    if words is not None and (words or cases[1:]):
+        yield "then", command("diff", *cases, *words)
+
+
+def _judging_words(result: DiffResult, op: OpResult) -> list[str] | None:
+    """The options that judge `op` as this diff did; None if no command line can."""
+    if result.job is None:
+        return None
+    finder = result.job.finder
+    words = finder.references.words([op.type])
+    if words is None:
+        return None
+    if op.against is Against.DUMP or result.expected is None:
+        override = finder.rules.override(op.name, finder.override)
+        for name, value in (("--rtol", override.rtol), ("--atol", override.atol)):
+            words += [] if value is None else [name, str(value)]
+    return words
