@@ -50,7 +50,7 @@ def add_results(launch: Launch, result: Any) -> None:
         if adapters.is_tensor(part):
             if not any(part is out or adapters.overlaps(part, out) for out in declared):
                 launch.output(part, name)
-        elif not isinstance(part, int | float | complex | np.number | np.bool):
+        elif not adapters.is_number(part):
             launch.unstored += (f"{name} ({type(part).__name__})" if name else type(part).__name__,)
         elif not (declared and adapters.is_status(part)):
             launch.output(np.asarray(part), name)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from adump.model import extensions, numpy_adapter
+from adump.model import dtypes, extensions, numpy_adapter
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.frameworks import frameworks
@@ -132,6 +132,13 @@ def in_other_places(names: Iterable[str], others: Iterable[str]) -> bool:
     """Whether two results both hold None, and their other parts are not at the same positions."""
     ours, theirs = ({name for name in side if name.endswith("]")} for side in (names, others))
     return bool(ours and theirs) and ours != theirs
+
+
+def is_number(value: Any) -> bool:
+    """Python's or NumPy's, or a scalar of a type such as bfloat16."""
+    if isinstance(value, np.generic):
+        return value.dtype.name in dtypes.ITEMSIZES
+    return isinstance(value, int | float | complex)
 
 
 def is_status(part: Any) -> bool:

@@ -182,6 +182,15 @@ def round_to(array: Array, name: str) -> Array:
         return wide.astype(stored_dtype(part_name(name))).astype(wide.dtype)
 
 
+def truncate_to(array: Array, name: str) -> Array:
+    """Like `round_to`, but with the low bits of the mantissa dropped, as from float32."""
+    if array.dtype.kind == "c":
+        return np.asarray(truncate_to(array.real, name) + 1j * truncate_to(array.imag, name))
+    fraction, exponent = np.frexp(round_to(array, "float32"))
+    unit = precision(name).unit
+    return np.asarray(np.ldexp(np.trunc(fraction / unit) * unit, exponent))
+
+
 @cache
 def hifloat8_values() -> Array:
     """The float32 value of each of HiFloat8's 256 codes."""

@@ -113,7 +113,7 @@ def beside_reference(op: Operator, reference: Reference, override: Override) -> 
                     notes=expected.notes,
                 )
             )
-        elif expected:
+        elif expected and not op.unstored:
             pairs.append(TensorPair(f"output {position}", None, expected.values))
     for extra in (tensor for tensor in op.outputs if tensor not in judged):
         # A count or a flag beside the arrays is no fault if the reference leaves it out.

@@ -87,6 +87,7 @@ STAGES = (
     Stage(_output(unwritten.poisoned)),
     Stage(_output(unwritten.in_a_block)),
     Stage(_output(values.signs_and_parts, precision.rounded, unwritten.unchanged)),
+    Stage(_call(input_values.ties, first_only=True)),
     Stage(
         (
             *_output(unwritten.altogether, values.out_of_range, values.scaled),
@@ -122,6 +123,7 @@ STAGES = (
     Stage(_call(terms.flat_weights, terms.weights_inside, first_only=True), last_resort=True),
     Stage(_call(accumulators.narrow, accumulators.not_cleared)),
     Stage(_call(traced.propose)),
+    Stage(_call(input_values.other_activation), last_resort=True),
     Stage(_call(reads.pitches)),
     Stage(_call(normalisation.one_pass, scatter.races, reads.signed_offsets), last_resort=True),
     Stage(_output(unwritten.anywhere), last_resort=True),

@@ -11,11 +11,13 @@ from adump.analysis.compare.tolerance import loosest
 from adump.analysis.diagnose.budget import WHOLE_ELEMENTS
 from adump.analysis.diagnose.hypothesis import View
 from adump.analysis.diagnose.location import Location, axis_word
+from adump.model import dtypes
 from adump.model.blocks import Box, sides_within, window
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
 _MOST_SAMPLED_BOXES = 4
+_FEW = 4  # elements, which may be alike by chance
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,18 @@ class Mismatch:
             return 0.0
         found = loosest(self.check.actual, self.check.expected, declared=self.pair.declared)
         return found.unit if found else 0.0
+
+    @cached_property
+    def has_uniform_inputs(self) -> bool:
+        """Whether each floating input holds one or two values, as a first test's ones do."""
+        given = self.op.inputs if self.op else ()
+        arrays = [
+            t for t in given if t.has_data and t.size > 1 and dtypes.is_floating(t.dtype_name)
+        ]
+        blocks = (block for tensor in arrays for block in tensor.blocks())
+        return any(t.size > _FEW for t in arrays) and all(
+            np.unique(dtypes.widen(block)).size <= 2 for block in blocks
+        )
 
     @cached_property
     def wrong(self) -> CheckedBlock:

@@ -12,6 +12,7 @@ _FILLED = 0.8  # of an outline's elements must be wrong; the others may be right
 _WIDEST_BORDER = 8
 _FEWEST = 8  # wrong elements, for any statistic of them to mean something
 _UNRELATED = 0.2  # correlation
+_SMALL = 0.05  # relative errors below this are unlike anything that a buffer held
 _LARGEST_EXPONENT = 88.7  # exp overflows float32 beyond it
 _MASK_VALUE = -1e30
 
@@ -26,11 +27,13 @@ def outline(mismatch: Mismatch) -> str:
         plane = np.asarray(bad.any(tuple(at for at in range(rank) if at not in (first, first + 1))))
         axes = f"{mismatch.word(first)} and {mismatch.word(first + 1)}"
         rows, columns = np.meshgrid(*map(np.arange, plane.shape), indexing="ij")
-        inward = np.minimum.reduce([rows, columns, rows[::-1], columns[:, ::-1]])
-        width = int(inward[plane].max()) + 1
+        down, across = np.minimum(rows, rows[::-1]), np.minimum(columns, columns[:, ::-1])
         sides = sum(edge.mean() > 0.5 for edge in (*plane[[0, -1]], *plane.T[[0, -1]]))
-        if width <= _WIDEST_BORDER and 2 * width < min(plane.shape) - 1 and sides > 1:
-            return f"only at the borders of {axes}, up to {width} deep"
+        depths = {mismatch.word(first): down, mismatch.word(first + 1): across}
+        for which, inward in (*depths.items(), (axes, np.minimum(down, across))):
+            width = int(inward[plane].max()) + 1
+            if width <= _WIDEST_BORDER and 2 * width < min(plane.shape) - 1 and sides > 1:
+                return f"only at the borders of {which}, up to {width} deep"
         flat = np.flatnonzero(plane)
         if rank > 2 and plane.sum() == flat[-1] - flat[0] + 1 < plane.size and min(plane.shape) > 1:
             return f"elements {flat[0]}..{flat[-1]} of each plane of {axes}, in memory order"
@@ -77,12 +80,15 @@ def _behaviour(mismatch: Mismatch) -> tuple[str, str]:
     for axes, each in lines:
         if view.bad.sum() >= 4 * view.bad.any(axis=axes).sum() and (found := _along(view, axes)):
             return f"{each} {found[0]}", found[1]
-    size = f"{np.linalg.norm(error) / (np.linalg.norm(due) or 1):.2g} times the values' size"
+    ratio = np.linalg.norm(error) / (np.linalg.norm(due) or 1)
+    size = f"{ratio:.2g} times the values' size"
     if abs(_correlation(got, due)) < _UNRELATED:
         return "the wrong values are unrelated to the right ones, like stale memory", ""
     if error.dtype.kind == "f" and abs(np.sign(error).mean()) == 1:
         return f"every wrong value is too {'high' if error[0] > 0 else 'low'}", f", by {size}"
     if abs(_correlation(error, due)) < _UNRELATED:
+        if ratio < _SMALL:
+            return "the errors are small and of either sign", f", at {size}"
         return (
             "something unrelated is added to the right values",
             f", of {size}, like an output that was not cleared",

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
-
 from adump.model import dtypes
 from adump.model.dtypes import Array
 
@@ -26,12 +24,7 @@ def rounded(name: str, values: Array) -> Array:
 
 
 def truncated(name: str, values: Array) -> Array:
-    """With the low bits of the mantissa dropped, as from float32."""
-    if values.dtype.kind == "c":
-        return np.asarray(truncated(name, values.real) + 1j * truncated(name, values.imag))
-    fraction, exponent = np.frexp(dtypes.round_to(values, "float32"))
-    unit = dtypes.precision(name).unit
-    return np.asarray(np.ldexp(np.trunc(fraction / unit) * unit, exponent))
+    return dtypes.truncate_to(values, name)
 
 
 def conversions(unit: float, *, outputs: bool = False) -> Iterator[tuple[str, Convert]]:

@@ -25,6 +25,11 @@ _SHARP_BITS = 10.0  # of evidence in each wrong element, beyond which no rival n
 _MOST_TOLD = 3
 _SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end the search
 _BLANKING = ("overflow", "masked row", "wrong epsilon", "wrong start")
+# On uniform inputs almost any change fits by chance. Only the evident causes are named, and the
+# commonest slips of a loop if they have no number that was fitted to the data.
+_EVIDENT = ("never written", "overflow", "masked row")
+_COMMONEST = ("dropped term", "lower precision")
+_UNIFORM = "the inputs are so uniform that many causes look alike; run it on random data"
 
 
 @dataclass(frozen=True)
@@ -90,11 +95,18 @@ class Search:
                         found.append(finding)
                 except OutOfTime:
                     self.budget.note = f"the search stopped at its limit of {limits.SECONDS:g} s"
-            if any(self._settles(finding) for finding in found):
+            if any(map(self._settles, found)) and not self._may_be_chance(found):
                 if best := self._confirmed(found):
                     return best
                 found.clear()
-        return self._confirmed(found)
+        best = self._confirmed(found)
+        if self._may_be_chance(best):
+            self.budget.note = _UNIFORM
+        return best
+
+    def _may_be_chance(self, found: list[Finding]) -> bool:
+        evident = any(finding.hypothesis.kind in _EVIDENT for finding in found)
+        return self.mismatch.has_uniform_inputs and not evident
 
     def _settles(self, finding: Finding) -> bool:
         fit = finding.fit
@@ -153,6 +165,10 @@ class Search:
             return False
         if hypothesis.everywhere and fit.is_local(hypothesis.spare):
             return False
+        if self._may_be_chance([finding]):
+            common = finding.explainer.changes_call and hypothesis.kind in _COMMONEST
+            if hypothesis.freedom or not common:
+                return False
         if not finding.explainer.changes_call:
             return True
         if self._is_blank and hypothesis.kind not in _BLANKING:

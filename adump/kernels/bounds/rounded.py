@@ -26,6 +26,7 @@ _SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
 _SAMPLED_PIECES = 8
 _VARIED = 16  # distinct values, which cannot all round the same way
 _ENOUGH_FOR_RMS = 64  # elements
+_NEARLY_ALL = 0.99
 _TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
 
@@ -72,6 +73,10 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
             found = survey(judged, values, allowance.limits, bias, _pieces(judged))
             if found.passed or (found.count > _ENOUGH_FOR_RMS and found.rms > hopeless):
                 break
+        if found.passed and _is_truncated(judged, values, how):
+            nearest = np.nan_to_num(np.abs(dtypes.round_to(exact, how.stored.name) - exact))
+            bound = Tensor.of(1.1 * nearest + how.underflow)
+            return Expected(values, bound, finding=f"truncated to {how.stored.name}, not rounded")
         expected = bounded(actual, values, allowance.limits, found)
         notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
         if not found.all_finite and (np.isfinite(exact) & np.isinf(expected.values.numpy())).any():
@@ -79,6 +84,19 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
         if runs.shared_fault and _shares_fault(runs, key, actual, expected, found):
             notes.append(Caveat(runs.shared_fault))
     return replace(expected, notes=tuple(notes))
+
+
+def _is_truncated(actual: Tensor, exact: Tensor, how: Arithmetic) -> bool:
+    """Whether a narrow result is cut towards zero throughout. Each element alone would pass."""
+    if how.stored.bits > 16:
+        return False
+    box = next(_pieces(actual))
+    given, due = dtypes.widen(actual.read(box)), exact.read(box)
+    cut = dtypes.truncate_to(due, how.stored.name)
+    nearest = dtypes.round_to(due, how.stored.name)
+    inexact = np.isfinite(given) & (nearest != due)
+    varied = np.unique(due[inexact & (cut != nearest)]).size >= _ENOUGH_FOR_RMS
+    return bool(varied and np.mean(given == cut, where=inexact) > _NEARLY_ALL)
 
 
 def with_known_bound(expected: Expected, actual: Tensor, how: Arithmetic) -> Expected:

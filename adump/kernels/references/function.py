@@ -14,6 +14,7 @@ from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.orders import kernel_order
 from adump.kernels.bounds.rounded import Runs, rounded
 from adump.kernels.bounds.sensitivity import Arrays, Nudge
+from adump.kernels.bounds.terms import SHORT_SUM
 from adump.kernels.expected import (
     Expected,
     Reference,
@@ -22,6 +23,7 @@ from adump.kernels.expected import (
     targets,
     working_precision,
 )
+from adump.kernels.references import quantising
 from adump.kernels.references.choices import Choices
 from adump.kernels.references.inputs import (
     Convert,
@@ -58,6 +60,25 @@ class Options:
     unordered: tuple[int, ...] = ()
     axis: int = -1
     predicate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Runs(Runs):
+    converted: Callable[[Convert], Arrays]  # with each input read in some other way
+
+    def is_summed(self, tensor: Tensor, key: Hashable) -> bool:
+        """Whether many elements of this input meet in one of the result, unlike a norm's weight."""
+        shape = self.exact[key].shape
+        spans = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if tensor.shape == shape or any(n not in (1, length) for n, length in spans):
+            return True
+        if tensor.size <= _ELEMENTWISE_TERMS:
+            return False
+
+        def alone(nudge: Nudge) -> Arrays:
+            return self.converted(lambda t: (nudged(nudge) if t is tensor else widened)(t))
+
+        return Runs([tensor], self.exact, alone).longest_sum(key) > _ELEMENTWISE_TERMS
 
 
 @dataclass(frozen=True)
@@ -106,7 +127,13 @@ class FunctionReference(Reference):
                 nudges_integers = False  # it uses them as indices or bits
             return arrange(self._run(op, dialect, nudged(nudge)))
 
-        runs = Runs(op.inputs, arrange(exact), with_nudge, in_float32)
+        runs = _Runs(
+            op.inputs,
+            arrange(exact),
+            with_nudge,
+            in_float32,
+            converted=lambda convert: arrange(self._run(op, dialect, convert)),
+        )
         bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
         return [
             replace(_expected(op, runs, key, target), input=entry.input)
@@ -231,7 +258,7 @@ class FunctionReference(Reference):
         return found | {(True, slot): inputs[slot] for slot in sorted(written)}
 
 
-def _expected(op: Operator, runs: Runs, key: Hashable, result: Tensor | None) -> Expected:
+def _expected(op: Operator, runs: _Runs, key: Hashable, result: Tensor | None) -> Expected:
     exact = runs.exact[key]
     if result is None or not result.has_data or result.shape != exact.shape:
         return Expected(Tensor.of(exact))
@@ -239,17 +266,21 @@ def _expected(op: Operator, runs: Runs, key: Hashable, result: Tensor | None) ->
         # Quantising in float32 rightly lands a few elements on the other side of a step.
         if not np.array_equal(given := result.numpy(), exact):
             other = runs.trusted_results.get(key, exact)
+            if result.dtype_name in quantising.TYPES:
+                exact = quantising.either_side(op, lambda c: runs.converted(c)[key], given, exact)
             exact = np.where(given == other, other, exact) if other.shape == exact.shape else exact
         return Expected(Tensor.of(exact))
     computed, terms = working_precision(op, result), runs.longest_sum(key)
-    floating = sum(dtypes.is_floating(tensor.dtype_name) for tensor in op.inputs)
+    factors = [tensor for tensor in op.inputs if dtypes.is_floating(tensor.dtype_name)]
+    if len(factors) > 1 and terms > SHORT_SUM:
+        factors = [tensor for tensor in factors if runs.is_summed(tensor, key)]
     how = Arithmetic(
         Kind.UNKNOWN,
         computed,
         dtypes.precision(result.dtype_name),
         terms,
         operand=_operand(op, exact) if terms <= _ELEMENTWISE_TERMS else None,
-        multiplies=floating > 1,
+        multiplies=len(factors) > 1,
     )
     return rounded(runs, key, result, how)
 

@@ -17,7 +17,6 @@ from adump.model.tensor import Tensor
 from adump.model.values import Member, Opaque, TensorRef, leaves, map_leaves
 
 _BUFFERS = ("out", "workspace")
-_NUMBER = int | float | complex | np.number | np.bool
 
 
 class _Argument(NamedTuple):
@@ -163,7 +162,7 @@ def outputs_of(op: Operator, result: Any, buffers: Iterable[tuple[Tensor, Array]
     parts = [
         part
         for part in adapters.named_parts(result)
-        if adapters.is_tensor(part[1]) or isinstance(part[1], _NUMBER)
+        if adapters.is_tensor(part[1]) or adapters.is_number(part[1])
     ]
     names = [tensor.name for tensor in op.outputs]
     if sorted(name for name, _ in parts) == sorted(names) and len(set(names)) > 1:

@@ -20,6 +20,7 @@ _PERIODS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 6, 12, 24, 48, 96, 192)
 _LEFT = 0.05  # the share of the squared error that a right weighting may leave
 _LEFT_ROUGHLY = 0.5
 _WHOLE = 0.01  # a weight this near to a whole number is that number
+_EVEN = 0.05  # weights this near to each other are one factor on the whole, and no slip of the loop
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def weightings(
             whole = np.abs(weights - np.rint(weights)) < min(_WHOLE, 10.0 ** (2 - digits))
             weights = np.where(whole, np.rint(weights), np.round(weights, digits)) + 0.0
             levels = np.unique(weights)
-            if 1 < np.unique(weights[:-1]).size <= _MOST_LEVELS and weights.tobytes() not in seen:
+            uneven = np.ptp(weights[:-1]) > _EVEN and np.unique(weights[:-1]).size <= _MOST_LEVELS
+            if uneven and weights.tobytes() not in seen:
                 seen.add(weights.tobytes())
                 fitted = int(np.count_nonzero(levels != np.rint(levels)))
                 found = Weighting(weights[:-1], float(weights[-1]), bits + FITTED_BITS * fitted)

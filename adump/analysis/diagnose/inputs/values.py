@@ -10,6 +10,8 @@ from adump.analysis.diagnose import rounding, solving, words
 from adump.analysis.diagnose.call import Call, Operand, names, subject
 from adump.analysis.diagnose.hypothesis import ROUNDING_SPARE, Hypothesis
 from adump.analysis.diagnose.output import tiles
+from adump.analysis.diagnose.output.values import FUNCTIONS
+from adump.kernels.references import quantising
 from adump.model import dtypes
 from adump.model.dtypes import Array
 
@@ -135,6 +137,30 @@ def narrowed(call: Call) -> Iterator[Hypothesis[Call]]:
             text = f"{rounding.PREFIX}{which} {how}"
             predict = partial(_run, [x.slot for x in group], convert)
             yield Hypothesis(rounding.KIND, text, predict, spare=ROUNDING_SPARE)
+
+
+def ties(call: Call) -> Iterator[Hypothesis[Call]]:
+    """Integers that are rounded from floats, with another rule for values halfway between two."""
+    if call.unit or np.abs(call.residual).max() > 1:
+        return
+    for operand in (x for x in call.floats if x.shape == call.shape):
+        for way, rule in quantising.TIE_RULES.items():
+            text = f"values exactly on the edge of a step (ties) are rounded {way}"
+            yield Hypothesis("wrong tie", text, partial(_run, [operand.slot], rule))
+
+
+def other_activation(call: Call) -> Iterator[Hypothesis[Call]]:
+    """The reference is one well-known function of its input, and the kernel another."""
+    for x in (x for x in call.floats if x.shape == call.shape and x.values.dtype.kind == "f"):
+        due = next((name for name, f in FUNCTIONS.items() if call.gives(f(x.values))), "")
+        for name, function in FUNCTIONS.items() if due else ():
+            kind = "wrong GELU" if "GELU" in name and "GELU" in due else "wrong step"
+            text = f"it computes {name}, and the reference {due}"
+            yield Hypothesis(kind, text, partial(_applied, function, x.slot))
+
+
+def _applied(function: Change, slot: int, call: Call) -> Array:
+    return function(call.inputs[slot].values)
 
 
 def fitted(call: Call) -> Iterator[Hypothesis[Call]]:

@@ -38,7 +38,8 @@ def _formulas(call: Call) -> Iterator[Formula]:
     for layout in moments.layouts(x.shape):
         if not layout.groups and layout.rows(x.values)[..., 0].size == call.actual.size:
             # The weights of a plain sum's terms are found by regression.
-            yield from (partial(_value, x.slot, layout, name) for name in list(_REDUCTIONS)[:-1])
+            if not is_formula(call, partial(_value, x.slot, layout, "the sum")):
+                yield from (partial(_value, x.slot, layout, name) for name in _REDUCTIONS)
             yield from (partial(_index, x.slot, layout, sign) for sign in (1, -1))
 
 

@@ -6,7 +6,13 @@ from functools import partial
 import numpy as np
 
 from adump.analysis.diagnose import rounding
-from adump.analysis.diagnose.hypothesis import ROUNDING_SPARE, Hypothesis, View, typical
+from adump.analysis.diagnose.hypothesis import (
+    ROUNDING_SPARE,
+    Hypothesis,
+    NoPrediction,
+    View,
+    typical,
+)
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.rounding import KIND, PREFIX
 from adump.model import dtypes
@@ -50,6 +56,16 @@ def rounded(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
         text = f"the cast to {dtypes.part_name(own)} truncates, and does not round to nearest"
         cut = partial(rounding.truncated, own)
         yield Hypothesis("truncated", text, partial(_converted, cut), spare=ROUNDING_SPARE)
+        yield Hypothesis("truncated", text, partial(_cut_or_kept, own))
+
+
+def _cut_or_kept(name: str, view: View) -> Array:
+    """Where the reference itself rounds, truncation lowers half of its values by a step."""
+    lower = rounding.truncated(name, view.expected * (1 - dtypes.precision(name).unit / 4))
+    lowered = (view.actual == lower) & (lower != view.expected)
+    if lowered.sum() < _FEWEST_NOISY or not 0.4 < lowered.mean() < 0.6:
+        raise NoPrediction
+    return np.where(lowered, lower, view.expected)
 
 
 def noise(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:

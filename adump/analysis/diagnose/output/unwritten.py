@@ -116,7 +116,7 @@ def _follows_values(view: View) -> bool:
         return False
     for values in (view.expected, np.abs(view.expected)):
         wrong, right = values[view.bad], values[kept]
-        if wrong.max() <= right.min() or wrong.min() >= right.max():
+        if wrong.max() < right.min() or wrong.min() > right.max():
             return True
     return False
 

@@ -19,7 +19,7 @@ _LARGEST = dict(zip(_NARROW_FLOATS, (448.0, 57344.0, 65504.0, 3.4028234663852886
 _TYPE_LIMITS = (*_LARGEST.values(), 127, 128, 255, 32767, 32768)
 _FEWEST = 4  # wrong elements: fewer fit some function by chance
 _FEWEST_INTEGERS = 8
-_STEPS_AFTER: dict[str, Change] = {
+FUNCTIONS: dict[str, Change] = {
     "a leaky ReLU": lambda x: np.where(x < 0, x / 100, x),
     "GELU": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
     "GELU's tanh form": lambda x: x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))) / 2,
@@ -151,7 +151,7 @@ def step_after(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     if np.unique(due).size < _FEWEST:
         return
     if not mismatch.check.exact:
-        for name, change in _STEPS_AFTER.items():
+        for name, change in FUNCTIONS.items():
             if np.isclose(change(due), view.actual[view.witnesses], 0.1, 0.1, True).mean() > 0.5:
                 yield _mapped("extra step", f"the result went through {name}", change)
     elif mismatch.location.count >= _FEWEST_INTEGERS:

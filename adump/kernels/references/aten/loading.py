@@ -22,6 +22,8 @@ CONSTANTS = {
 def load_argument(op: Operator, schema: Schema, argument: Any) -> Any:
     """The value of one argument of PyTorch's schema."""
     kind, value = str(argument.real_type), op.arguments.get(argument.name, argument.default_value)
+    if kind == "Tensor" and argument.name not in op.arguments:
+        raise Unchecked(f"its argument {argument.name} was not recorded")
     if "Device" in kind or argument.name == "pin_memory":
         return torch.device("cpu") if "Device" in kind else None
     if any(word in kind for word in ("ScalarType", "Layout", "MemoryFormat")):
