@@ -85,7 +85,7 @@ class BlobWriter:
                 places += container.write_compressed(dataset, number, chunk)
             address = self._log.hold(np.array(places, "<u8").tobytes())
         else:
-            dataset, address = container.reserve(shape, dtype)
+            dataset, address = container.reserve_at_end(shape, dtype)
             try:
                 for number, chunk in enumerate(chunks):
                     write_at(container.fd, chunk, address + number * CHUNK_BYTES)

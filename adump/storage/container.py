@@ -62,7 +62,8 @@ class Container:
             alignment_threshold=8 << 20,  # whole pages go into the cache faster
             alignment_interval=4096,
         )
-        weakref.finalize(self, _release, self._h5, self._file).atexit = False
+        self._on_freeing = weakref.finalize(self, _release, self._h5, self._file)
+        self._on_freeing.atexit = False
         _OPEN.add(self)
         self._h5.attrs["format"] = header.FORMAT
         self._h5.create_group("log")
@@ -82,12 +83,23 @@ class Container:
         if size > max(self.room, _SLACK_BYTES // 4):
             raise BudgetSpent
 
+    def reserve_at_end(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
+        """As `reserve`, but never in a hole, which an interrupt inside h5py can leave."""
+        end = self._end
+        while True:
+            dataset, address = self.reserve(shape, dtype)
+            if address >= end:
+                return dataset, address
+
     def reserve(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
         """A contiguous dataset that has no name yet, and its address."""
         kind = h5py.h5t.py_create(dtype, logical=True)
         space = h5py.h5s.create_simple(shape)
         self._keep_unnamed()
         dataset = self._unnamed = h5py.h5d.create(self._h5.id, None, kind, space, self._reserved)
+        # Python ignores a Ctrl-C that comes while h5py frees a handle. A closed one goes quickly.
+        kind.close()
+        space.close()
         address = dataset.get_offset() or 0  # an empty dataset has none
         self._claim(address, dataset.get_storage_size())
         return dataset, address
@@ -109,10 +121,12 @@ class Container:
         return place.byte_offset, place.size
 
     def name(self, dataset: Any, name: str) -> None:
+        """Give a dataset its name, and close it."""
         if self.interrupted and name in self._h5:
             self._h5.move(name, self._spare_name())
         h5py.h5o.link(dataset, self._h5.id, name.encode())
         self._unnamed = None
+        dataset.close()
 
     def _keep_unnamed(self) -> None:
         """HDF5 would hand out an unnamed dataset's space again, with its old bytes still in it."""
@@ -153,4 +167,5 @@ class Container:
     def abandon(self) -> None:
         """Close HDF5's side, if `finish` has not."""
         _release(self._h5, self._file)
+        self._on_freeing.detach()
         _OPEN.discard(self)

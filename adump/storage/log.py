@@ -105,7 +105,7 @@ class LogWriter:
         wanted = min(max(total // 2, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
         wanted = int(min(wanted, max(self._container.room / 8, 2048)))
         size = max(wanted, needed + _HEAD_BYTES + 2 * _LINK.size + 1024)
-        dataset, address = self._container.reserve((size,), np.dtype(np.uint8))
+        dataset, address = self._container.reserve_at_end((size,), np.dtype(np.uint8))
         self._container.name(dataset, f"log/{len(self.segments)}")
         # The file now reaches the segment's end, so a shorter one is known to be cut.
         write_at(self._fd, bytes(_LINK.size), address + size - _LINK.size)

@@ -1,5 +1,6 @@
 import random
 
+import h5py
 import pytest
 
 import adump
@@ -58,3 +59,22 @@ def test_an_interrupt_anywhere_up_to_the_end_of_closing(action):
     points = interrupts.trial(None, action)
     chosen = random.Random(str(action)).sample(points, 25)
     assert sum(interrupts.trial(point, action) for point in chosen) > 20
+
+
+def test_space_that_an_interrupt_inside_h5py_has_freed_is_not_used_for_the_log(monkeypatch):
+    def create_and_lose(*arguments):
+        lost.append(create(*arguments))
+        raise KeyboardInterrupt
+
+    create, lost = h5py.h5d.create, []
+    with adump.capture("a.h5") as recorder:
+        with monkeypatch.context() as patch:
+            patch.setattr(h5py.h5d, "create", create_and_lose)
+            with pytest.raises(KeyboardInterrupt):
+                launch(recorder, 0, OWN_DATASET)
+        launch(recorder, 1, FILLS_A_SEGMENT)
+        lost.clear()  # as when the traceback goes
+        for number in range(2, 6):
+            launch(recorder, number, FILLS_A_SEGMENT)
+        assert len(adump.open("a.h5").ops) == 5
+    interrupts.check("a.h5", range(1, 6))

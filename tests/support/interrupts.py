@@ -86,7 +86,8 @@ def lock_is_free(recorder):
 def check(path, whole, nested=()):
     """Every record is right, and the operators numbered in `whole` are there, once, and ok."""
     with adump.open(path) as dump, h5py.File(path) as file:
-        assert (dump.incomplete, find_damage(dump)) == ("", [])
+        damage = find_damage(dump)
+        assert not (dump.incomplete or damage), (dump.incomplete, damage)
         ops = list(dump.ops)
         numbers = [op.attrs["number"] for op in ops]
         assert len(set(numbers)) == len(numbers)
