@@ -88,4 +88,6 @@ def test_the_fixture_can_judge_its_dump(pytester):
     pytester.makepyfile(test_judged=JUDGED)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["*FAULT*", "*adump diff * --reference Twice=test_judged.py:doubled"])
+    result.stdout.fnmatch_lines(
+        ["*FAULT*", "*adump diff * --reference Twice=test_judged.py:doubled"]
+    )

@@ -45,7 +45,7 @@ def test_a_tail_has_its_smallest_case_and_its_rule():
 
 
 def test_the_written_test_fails_until_the_kernel_is_mended():
-    source = "def right(x):\n    return x * 2\n\ndef kernel(x):\n    return x * (2 + (x.size > 2))\n"
+    source = "right = lambda x: x * 2\ndef kernel(x):\n    return x * (2 + (x.size > 2))\n"
     Path("kernels.py").write_text(source)
     adump.check("kernels.py:kernel", "kernels.py:right", "n", **QUICK).write_test("test_case.py")
     test = runpy.run_path("test_case.py")["test_kernel"]

@@ -77,7 +77,9 @@ def test_a_planted_fault_is_named_with_its_module(fault, module, dtype, explanat
 
 @pytest.mark.parametrize("build", [language, residual])
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (BFLOAT, 1.125)])
-def test_every_operator_of_a_training_step_is_convicted_of_a_small_scale(build, dtype, factor):
+def test_every_operator_of_a_training_step_is_convicted_of_a_small_scale(
+    build, dtype, factor, verdicts_only
+):
     class Scaled(Planted):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))

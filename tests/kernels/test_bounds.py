@@ -11,6 +11,7 @@ import adump
 from tests.support.dumps import info, normal, write
 from tests.support.routes import OPERATIONS, ROUTES, judge, rounded
 
+pytestmark = pytest.mark.usefixtures("verdicts_only")
 PRODUCT = OPERATIONS["product"]
 SUM = replace(
     OPERATIONS["mean"],

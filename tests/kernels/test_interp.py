@@ -155,7 +155,9 @@ def changed(y, key, value):
     [(np.complex64, 10.0**n) for n in (-6, -4, 0, 4, 6)]
     + [(COMPLEX32, s) for s in (1e-6, 1e-3, 1, 300)],
 )
-def test_the_bound_passes_right_kernels_and_fails_wrong_ones(dtype, scale, positions, verdicts_only):
+def test_the_bound_passes_right_kernels_and_fails_wrong_ones(
+    dtype, scale, positions, verdicts_only
+):
     import torch
 
     narrow = dtype is COMPLEX32

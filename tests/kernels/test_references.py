@@ -38,7 +38,7 @@ def test_builder_attributes_go_by_name_and_cannot_be_shadowed_by_a_tensor():
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
-def test_no_tolerance_is_needed(scale):
+def test_no_tolerance_is_needed(scale, request):
     x = X * np.float32(scale)
     outputs = [
         x @ W,
@@ -51,6 +51,7 @@ def test_no_tolerance_is_needed(scale):
     result = adump.diff("a.h5", references={"MatMul": np.matmul})
     assert verdicts(result) == ["match"] * 2 + ["fault"] * 3
     assert result.ops[3].diagnosis.text.endswith("input 0 is rounded to bfloat16")
+    request.getfixturevalue("verdicts_only")
     assert verdicts(adump.diff("a.h5", references={"MatMul": np.matmul}, rtol=1e-3))[2] == "match"
     assert (
         verdicts(adump.diff("a.h5", references={"MatMul": np.matmul}, rtol=0, atol=0))[0] == "fault"

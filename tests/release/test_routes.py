@@ -23,7 +23,7 @@ CHANGES = {
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_every_route_gives_the_same_verdict(name, change, dtype):
+def test_every_route_gives_the_same_verdict(name, change, dtype, verdicts_only):
     operation, (changed, verdict) = OPERATIONS[name], CHANGES[change]
     inputs = operation.inputs(dtype)
     output = changed(operation.function(*(x.astype("f4") for x in inputs))).astype(dtype)

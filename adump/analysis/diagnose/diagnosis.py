@@ -97,4 +97,4 @@ def _causes(
         return [], "the call was not searched: that was in vain for earlier faults like it"
     history.in_vain[looks] += with_calls and not found
     history.searches_left -= with_calls
-    return found, search.budget.note
+    return found, search.budget.note or search.failure

@@ -1,6 +1,7 @@
 """Testing hypotheses stage by stage, and choosing among those that hold."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from adump.analysis.diagnose.fit import Fit, is_promising, measure, prediction
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.windows import Windows
+from adump.model.errors import DamageError
 
 # Thousands of changes to a call are tried, so one must be this unlikely to fit by chance.
 _LEAST_EVIDENCE_BITS = 16.0
@@ -27,7 +29,7 @@ _SETTLING_SHARE = 0.75  # of the wrong elements, that a cause must cover to end 
 _BLANKING = ("overflow", "masked row", "wrong epsilon", "wrong start")
 # On uniform inputs almost any change fits by chance. Only the evident causes are named, and the
 # commonest slips of a loop if they have no number that was fitted to the data.
-_EVIDENT = ("never written", "overflow", "masked row")
+_EVIDENT = ("never written", "overflow", "masked row", "convention")
 _COMMONEST = ("dropped term", "lower precision")
 _UNIFORM = "the inputs are so uniform that many causes look alike; run it on random data"
 
@@ -70,6 +72,7 @@ class Search:
 
     def __init__(self, mismatch: Mismatch) -> None:
         self.mismatch, self.budget = mismatch, Budget()
+        self.failure = ""
         op, reference = mismatch.op, mismatch.pair.reference
         self.windows = Windows(mismatch, op, reference, self.budget) if op and reference else None
 
@@ -95,6 +98,12 @@ class Search:
                         found.append(finding)
                 except OutOfTime:
                     self.budget.note = f"the search stopped at its limit of {limits.SECONDS:g} s"
+                except DamageError:
+                    raise
+                except Exception as error:  # the verdict must not be lost for an explanation
+                    if os.environ.get("ADUMP_DEBUG"):
+                        raise
+                    self.failure = f"part of the search failed with an internal error, {error!r}"
             if any(map(self._settles, found)) and not self._may_be_chance(found):
                 if best := self._confirmed(found):
                     return best
@@ -131,7 +140,7 @@ class Search:
         if view is None:
             return
         settled = set()
-        with contextlib.suppress(NoPrediction):
+        with contextlib.suppress(NoPrediction, np.linalg.LinAlgError):
             for hypothesis in explainer.propose(view if explainer.changes_call else self.mismatch):
                 key = hypothesis.subject
                 if key in settled or (only and hypothesis.text != only):

@@ -55,6 +55,8 @@ def propose(call: Call) -> Iterator[Hypothesis[Call]]:
                 predict = partial(_in_place, (one.slot, other.slot), axes[0])
                 yield Hypothesis(KIND, text, predict)
     columns, got = _products(slots, call)[:, call.bad].T, call.actual[call.bad]
+    if not np.isfinite(columns).all():
+        return
     weights = np.rint(np.linalg.lstsq(columns, np.stack([got.real, got.imag], 1))[0].T)
     # Weights of rank one, as complex numbers, change a factor or the result, which is said better.
     if np.abs(np.linalg.det((weights[0] + 1j * weights[1]).reshape(2, 2))) < 0.5:
