@@ -27,7 +27,9 @@ def is_interrupt(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception):
         return True
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    # The first frame holds the error. Reading its locals would tie the two in a cycle, which
+    # keeps the program's tensors alive.
+    for frame, _ in traceback.walk_tb(error.__traceback__ and error.__traceback__.tb_next):
         code = frame.f_code
         for name in code.co_varnames[: code.co_argcount + 1]:  # one more, for `*args`
             value = frame.f_locals.get(name)
