@@ -65,7 +65,9 @@ def test_variables_calls_and_steps_are_found(run, kind, capture, cli):
     with adump.open(run / f"{kind}-{capture}/1.h5") as dump:
         inside = [op for op in dump.ops if op.module == layer]
         names = {tensor.variable for op in inside for tensor in op.tensors}
-        assert {f"{layer}.weight", f"{layer}.weight.grad"} <= names
+        assert f"{layer}.weight" in names
+        # FSDP swaps its parameters in after a module's call has begun.
+        assert f"{layer}.weight.grad" in names or (kind, capture) == ("fsdp", "modules")
         assert [call.name for call in dump.modules or dump.ops].count(f"{layer}/backward") == 2
         assert [(step.number, step.sharded) for step in dump.steps] == [
             (number, kind != "ddp") for number in (0, 1)
