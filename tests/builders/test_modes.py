@@ -118,7 +118,8 @@ def test_poison_spares_inputs_and_fills_workspaces():
     x, workspace = np.ones(4), np.zeros(4, np.uint8)
     builder = adump.OperatorInfoBuilder("T", "n").tensor(x, 0).tensor(x[:2], 1).tensor(workspace, 2)
     write("a.h5", builder.build(), poison=True)
-    assert (x.tolist(), workspace.tolist()) == ([1] * 4, [0xA5] * 4)
+    assert x.tolist() == [1] * 4
+    assert np.isnan([*workspace.view("f4"), *workspace.view("f2")]).all()
 
 
 def test_poison_that_is_passed_on_blames_only_the_first():

@@ -87,7 +87,8 @@ def check(path, whole, nested=()):
     """Every record is right, and the operators numbered in `whole` are there, once, and ok."""
     with adump.open(path) as dump, h5py.File(path) as file:
         damage = find_damage(dump)
-        assert not (dump.incomplete or damage), (dump.incomplete, damage)
+        assert not dump.incomplete
+        assert not damage
         ops = list(dump.ops)
         numbers = [op.attrs["number"] for op in ops]
         assert len(set(numbers)) == len(numbers)

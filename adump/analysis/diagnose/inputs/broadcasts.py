@@ -72,7 +72,7 @@ def too_late(call: Call) -> Iterator[Hypothesis[Call]]:
 
 def _applied_last(slot: int, trailing: int, how: np.ufunc, call: Call) -> Array:
     values = call.inputs[slot].values
-    placed = values.reshape(values.shape + (1,) * trailing)
+    placed: Array = values.reshape(values.shape + (1,) * trailing)
     sides = zip(placed.shape[::-1], call.shape[::-1], strict=False)
     if placed.ndim > len(call.shape) or any(own not in (1, full) for own, full in sides):
         raise NoPrediction

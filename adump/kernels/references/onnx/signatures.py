@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from onnx import AttributeProto, defs
@@ -34,7 +34,9 @@ def signatures(name: str) -> list[Signature]:
     if not (name.isascii() and defs.has(name)):
         return []
     schema = defs.get_schema(name)
-    kinds = {key: _TAKES.get(int(a.type), Takes.TEXT) for key, a in schema.attributes.items()}
+    kinds = {
+        key: _TAKES.get(int(cast(int, a.type)), Takes.TEXT) for key, a in schema.attributes.items()
+    }
     # Attributes have no order, so only the sole one of its type can be found without its name.
     attributes = [
         Parameter(key, takes, schema.attributes[key].required, [*kinds.values()].count(takes) == 1)
