@@ -69,7 +69,7 @@ def judge(op):
     (part,) = rank_parts(adump.Dump("sample", "sample", [op]))
     return decide(
         *gather_task(
-            FactFinder(References(), RulesFile()), part, None, [Pair(0, None, BY_REFERENCE)]
+            FactFinder(References(), RulesFile()), part, None, [Pair(0, None, BY_REFERENCE)], [None]
         )
     )
 
