@@ -261,3 +261,9 @@ FAR = T([10**9, 10**9])
 )
 def test_forged_arguments_do_no_harm(name, given):
     assert judged(f"aten.{name}.default", given, R(2)).verdict != "match"
+
+
+def test_addcdiv_may_lose_a_numerator_that_underflows():
+    """As in Adam's step, for a gradient that has nearly vanished."""
+    moment, root = torch.rand(64) * 1e-37, torch.full([64], 1e-8)
+    assert_judges(*called("addcdiv", torch.zeros(64), moment, root, value=-1e-3))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from adump.kernels.bounds.allowance import Arithmetic
+from adump.kernels.bounds.allowance import SINGLE, Arithmetic
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.expected import operator_precision, working_precision
 from adump.kernels.references.aten import catalogue
@@ -28,7 +28,7 @@ def arithmetic(call: AtenCall, position: int, exact: Array) -> Arithmetic:
     if call.base in catalogue.THROUGH_ONE:
         how = replace(how, operand=np.broadcast_to(1.0, exact.shape))
     elif kind in (Kind.ONE_STEP, Kind.POINTWISE):
-        how = replace(how, operand=_operand(call, position, exact))
+        how = replace(how, operand=_operand(call, position, exact, how))
     if kind in (Kind.ONE_STEP, Kind.POINTWISE):
         return how
     if call.definition or call.is_composite:
@@ -97,17 +97,25 @@ def _is_plain_arithmetic(call: AtenCall) -> bool:
     return call.base in ("add", "sub", "div") and plain and left.dtype == right.dtype
 
 
-def _operand(call: AtenCall, position: int, exact: Array) -> Array | None:
+def _operand(call: AtenCall, position: int, exact: Array, how: Arithmetic) -> Array | None:
     cancels = call.base in catalogue.CANCELLING or call.base.endswith("_backward")
     if call.definition:
         cancels = call.definition.cancels
     if not (cancels or any(step.base in catalogue.CANCELLING for step, _ in call.steps)):
         return None
-    if not (first := call.tensors(next(iter(call.arguments)))):
+    if not call.tensors(first := next(iter(call.arguments))):
         return None
-    return np.broadcast_to(
-        torch_adapter.to_numpy(first[min(position, len(first) - 1)]), exact.shape
-    )
+
+    def argument(name: str) -> Array:
+        tensors = call.tensors(name)
+        return torch_adapter.to_numpy(tensors[min(position, len(tensors) - 1)])
+
+    operand = argument(first)
+    if call.base == "addcdiv":  # its numerator may underflow before the division
+        wide = how.computed if how.computed.bits > 32 else SINGLE
+        divisor = np.abs(argument("tensor2"))
+        operand = np.abs(operand) + wide.tiny / wide.unit / np.where(divisor > 0, divisor, np.inf)
+    return np.broadcast_to(operand, exact.shape)
 
 
 def _terms(call: Step, actual: Tensor) -> int:
