@@ -18,7 +18,8 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/pip install --quiet --editable '.[bench]'
 	for name in interp capture compare explain trials cluster runtime readers torch_models onnx_nodes op_db \
-		precision 'bugs first' 'bugs second'; do .venv/bin/python -m benchmarks.$$name || exit; done
+		interrupts two_programs precision compiled 'bugs first' 'bugs second'; \
+		do .venv/bin/python -m benchmarks.$$name || exit; done
 
 clean:
 	rm -rf .venv .venv-demo

@@ -24,7 +24,19 @@ def convert(
 ) -> None:
     """Copy a dump of any format, or some of its operators, into one adump file."""
     with opener(source) as dump:
-        _copy(dump, output, options.chosen_indices(dump, ops), **settings)
+        indices = options.chosen_indices(dump, ops)
+        _copy(dump, output, indices and _with_families(dump, indices), **settings)
+
+
+def _with_families(dump: "Dump", indices: list[int]) -> list[int]:
+    """A compiled graph and its kernels can be judged only together."""
+    found = set(indices)
+    for op in (dump.ops[index] for index in indices):
+        if op.family:
+            family = op.family()
+            head = op.index if op.traits.with_children or op.parent is None else op.parent
+            found.update(member.index - family[0].index + head for member in family)
+    return sorted(found)
 
 
 @click.command()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from adump.model import dtypes
 from adump.model.dtypes import Precision
 from adump.model.operator import Operator
-from adump.model.records import Status
+from adump.model.records import CallSite, Status
 from adump.model.tensor import Tensor
 
 
@@ -17,6 +17,19 @@ class Unchecked(Exception):
 
 class Violation(Exception):
     """The operator's inputs break its own rules, so no output can be right."""
+
+
+class Provenance(str):
+    """A note that says where in the user's program a generated kernel came from."""
+
+    module = ""
+    site: CallSite | None = None
+
+    @classmethod
+    def of(cls, text: str, module: str, site: CallSite | None) -> "Provenance":
+        note = cls(text)
+        note.module, note.site = module, site
+        return note
 
 
 @dataclass(frozen=True, slots=True)

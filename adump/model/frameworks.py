@@ -30,6 +30,11 @@ BUILT_IN = {
         signatures="adump.kernels.references.aten.signatures",
     ),
     "torch-modules": Framework("torch", hooks="adump.builders.torch.modules:recording"),
+    "inductor": Framework(
+        "torch",
+        references="adump.kernels.references.compiled.reference:reference_for",
+        prefixes=("inductor.",),
+    ),
     "onnx": Framework(
         "onnx",
         references="adump.kernels.references.onnx.reference:reference_for",

@@ -1,6 +1,6 @@
 """An operator of a dump."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,8 @@ class Operator:
     unstored: tuple[str, ...] = ()  # the parts of its result that are neither arrays nor numbers
     train_step: int | None = None  # as capture found it; `step` is set by the program
     token: int | None = None  # the generated token that it worked on
+    # Where the traits ask for it: loads the operator that they are judged with, and its children.
+    family: Callable[[], Sequence["Operator"]] | None = None
 
     @property
     def traits(self) -> Traits:

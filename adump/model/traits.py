@@ -13,6 +13,8 @@ class Traits(NamedTuple):
     collective: bool = False
     unseen_inputs: bool = False  # it also reads data that the dump lacks, as every collective does
     shapeless: bool = False  # its outputs are raw files, which take the other side's shape
+    with_children: bool = False  # it is judged together with the operators that ran inside it
+    with_parent: bool = False  # it is one of those, and cannot be judged alone
 
     @classmethod
     def read(cls, op_type: str, context: Mapping[str, Any]) -> "Traits":

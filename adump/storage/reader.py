@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,8 @@ STILL_WRITTEN = "it is still being written"
 
 class StoredDump(Dump):
     """A dump in adump's own format. With `salvage`, a truncated file is opened too."""
+
+    _latest_family: tuple[int, Sequence[Operator]] = (-1, ())
 
     def __init__(self, path: Path, salvage: bool = False) -> None:
         self.file = InputFile(path)
@@ -185,6 +187,11 @@ class StoredDump(Dump):
         if self._markers.steps:
             train_step = self._markers.step_of(StepKind.TRAINING, index, None)
             token = self._markers.step_of(StepKind.TOKEN, index, begin.thread)
+        context, family = begin.context or {}, None
+        if context.get("with_children"):
+            family = partial(self._family, index)
+        elif context.get("with_parent") and 0 <= (begin.parent or 0) < index:
+            family = None if begin.parent is None else partial(self._family, begin.parent)
         return Operator(
             index,
             begin.type,
@@ -208,13 +215,20 @@ class StoredDump(Dump):
             call_site=begin.call_site,
             module=begin.module,
             precision=begin.precision,
-            context=values.decode_all(begin.context or {}),
+            context=values.decode_all(context),
             notes=notes,
             damage=damage,
             unstored=ends[0].unstored if ends else (),
             train_step=train_step,
             token=token,
+            family=family,
         )
+
+    def _family(self, head: int) -> Sequence[Operator]:
+        if self._latest_family[0] != head:
+            children = np.flatnonzero(self.table["parent"] == head)
+            self._latest_family = head, [self.load(int(index)) for index in (head, *children)]
+        return self._latest_family[1]
 
     def _tensor(self, owner: str, record: TensorRecord) -> Tensor:
         if record.strides is not None and len(record.strides) != len(record.shape):

@@ -12,6 +12,7 @@ from adump.analysis.verdict.causes import Cause, Origin
 from adump.analysis.verdict.facts import Facts, Subject, Upstream
 from adump.analysis.verdict.results import OpResult, Verdict
 from adump.analysis.verdict.rules import DRIFT, RULES
+from adump.kernels.expected import Provenance
 from adump.model.dump import Use
 from adump.model.flow import Producers
 from adump.model.records import TensorType
@@ -27,8 +28,13 @@ def decide(facts: Facts) -> OpResult:
         others = facts.changed, source if source and not source.origin else None
         notes += tuple(str(other) for other in others if other and other is not cause)
     origin = cause.origin if cause else None
+    subject = facts.subject
+    for note in (note for wrong in decision.shown.wrong[:1] for note in wrong.notes):
+        if isinstance(note, Provenance):
+            module, site = note.module or subject.module, note.site or subject.call_site
+            subject = structs.replace(subject, module=module, call_site=site)
     return OpResult(
-        **structs.asdict(facts.subject),
+        **structs.asdict(subject),
         verdict=decision.verdict,
         reason=str(cause or ""),
         results=decision.shown.results,

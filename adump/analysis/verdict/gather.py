@@ -82,7 +82,7 @@ class FactFinder:
         judged = [result.label for result in reference.results]
         notes = tuple(
             Caveat(f"beside its outputs, it changed {tensor.title}")
-            for tensor in (op.changed_inputs if op.outputs else ())
+            for tensor in (op.changed_inputs if op.outputs and not op.family else ())
             if f"{tensor.label} after" not in judged
             and tensor.digest not in [output.digest for output in op.outputs]
         )

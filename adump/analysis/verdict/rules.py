@@ -63,6 +63,8 @@ def fault_inside(facts: Facts) -> Decision | None:
         for check in (facts.partner, facts.reference, facts.poison):
             if check.failed:
                 return Decision(Verdict.INHERITED, facts.upstream.inside, check)
+        if facts.traits.with_children:  # its own check began at their outputs
+            return Decision(Verdict.INHERITED, facts.upstream.inside)
     return None
 
 

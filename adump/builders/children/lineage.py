@@ -104,11 +104,14 @@ def join(only: bool = False) -> None:
             parent.tell(unrecorded=f"a child process, in which adump failed to start: {error!r}")
 
 
-def when_imported(package: str, then: Callable[[], None]) -> None:
+def when_imported(package: str, then: Callable[[], None]) -> Callable[[], None]:
+    """Call `then` now, or once the module has been imported. The result cancels that."""
+    watcher = _ImportWatcher(package, then)
     if package in sys.modules:
         then()
     else:
-        sys.meta_path.insert(0, _ImportWatcher(package, then))
+        sys.meta_path.insert(0, watcher)
+    return watcher.cancel
 
 
 class _ImportWatcher:
@@ -136,8 +139,12 @@ class _ImportWatcher:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         if self in sys.meta_path:
-            sys.meta_path.remove(self)
+            self.cancel()
             self._then()
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -11,6 +11,7 @@ from torch.utils import _python_dispatch
 
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
+from adump.builders.torch.compiled import calls as compiled_calls
 from adump.builders.torch.markers import ModuleMarkers
 from adump.builders.torch.patching import wrapped
 from adump.builders.torch.precision import accumulation, lowered_precision
@@ -38,7 +39,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
     try:
         _RecordingMode(recorder, program, unseen).__enter__()  # type: ignore[no-untyped-call]
         resizing = wrapped(torch.UntypedStorage, "resize_", program.tensors.storage_resized)
-        with program.following(markers), threads.following(), resizing:
+        graphs = compiled_calls.recording(recorder, program)
+        with program.following(markers), threads.following(), resizing, graphs:
             yield
         unseen.finish()
     finally:
@@ -59,6 +61,11 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
         self.program = program
         self._unseen = unseen
         self._sites = CallSites()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would compile nothing while this mode is set."""
+        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

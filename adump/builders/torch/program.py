@@ -14,10 +14,10 @@ from adump.builders import active
 from adump.builders.capturing import current_recorder
 from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
-from adump.builders.torch import graph
+from adump.builders.torch import graph, internals
 from adump.builders.torch.backward import BackwardPass
 from adump.builders.torch.calls import CallStack, CallWriter, LiveCall, tensors_in
-from adump.builders.torch.patching import wrapped
+from adump.builders.torch.patching import unwrapped, wrapped
 from adump.builders.torch.tensors import OperatorTensors
 from adump.builders.torch.tokens import Tokens
 from adump.builders.torch.training import TrainingSteps, optimizer_depth
@@ -60,6 +60,7 @@ class Program:
         self._writer = writer
         self._recorder.follower = self
         with ExitStack() as hooks:
+            hooks.enter_context(wrapped(*internals.tracer(), unwrapped, while_compiling=True))
             # PyTorch's global module hooks would not see keyword arguments.
             hooks.enter_context(wrapped(torch.nn.Module, "_call_impl", self._module_called))
             hooks.enter_context(wrapped(torch.autograd, "_engine_run_backward", self._backward))
@@ -67,8 +68,9 @@ class Program:
             hooks.enter_context(wrapped(torch.cuda.CUDAGraph, "replay", self._graph_replayed))
             if npu_graph := getattr(getattr(torch, "npu", None), "NPUGraph", None):
                 hooks.enter_context(wrapped(npu_graph, "replay", self._graph_replayed))
-            hooks.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
-            hooks.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
+            before, after = map(internals.untraced, (self._before_step, self._after_step))
+            hooks.enter_context(optimizers.register_optimizer_step_pre_hook(before))
+            hooks.enter_context(optimizers.register_optimizer_step_post_hook(after))
             yield
         if self._process == os.getpid():
             self.variables.finish()
@@ -91,7 +93,11 @@ class Program:
 
     def is_idle(self) -> bool:
         """Whether what runs now computes no values, or is no part of this dump."""
-        if self.closed or torch._C._get_dispatch_mode(_FAKE) is not None:
+        if (
+            self.closed
+            or torch._C._get_dispatch_mode(_FAKE) is not None
+            or internals.is_compiling()
+        ):
             return True
         if len(active.OPEN) > 1 and get_ident() != self._opener:
             # Another thread records into the capture that it opened, or else into the newest.
@@ -186,20 +192,18 @@ class Program:
             self.variables.of_gradients(zip(args[3], gradients, strict=False))
         return gradients
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _before_step(self, _: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._follows_step():
             self._count_in_this_process()
             self.variables.of_optimizer(optimizer)
             self.training.optimizer_began(optimizer)
 
-    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, _: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._follows_step():
             self.variables.of_optimizer(optimizer)
             self.training.optimizer_ended(optimizer)
 
     def _follows_step(self) -> bool:
-        if torch.compiler.is_dynamo_compiling():
-            return False
         return not self.is_idle() and optimizer_depth() == 1
 
     def _loss_scaled(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:

@@ -18,13 +18,13 @@ class AtenReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         if op.traits.random and op.type not in catalogue.RETURN_THEIR_DRAW:
             raise Unchecked("it is random")
-        _need_torch()
+        need_torch()
         from adump.kernels.references.aten.expectations import expectations
 
         return expectations(op)
 
     def compute(self, op: Operator) -> Sequence[Tensor | None]:
-        _need_torch()
+        need_torch()
         from adump.kernels.references.aten.expectations import exact_results
 
         return exact_results(op)
@@ -39,7 +39,7 @@ class AtenReference(Reference):
         return super().evaluate(op, inputs)
 
 
-def _need_torch() -> None:
+def need_torch() -> None:
     collecting = gc.isenabled()
     gc.disable()  # the collector would spend a fifth of the import on objects that all stay
     try:

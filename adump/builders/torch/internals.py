@@ -1,0 +1,167 @@
+"""Every private name of Dynamo and Inductor that capture relies on. They are those of 2.13."""
+
+import contextlib
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+_FRAMES = torch._C._dynamo.eval_frame
+_NOTES = "adump_notes"  # an attribute of a compiled graph, which its cache keeps too
+_FEW = 8  # Inductor writes a constant of so few elements into its code, and keeps no tensor
+_KERNEL = re.compile(
+    r"^(\w+) = async_compile\.\w+\("  # its name
+    r"(?:(?!^\w+ = async_compile).)*?"
+    r"(?:void\s+kernel|def \w+)\((.*?)\)",  # its parameters, in C++ or in Triton
+    re.M | re.S,
+)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with Dynamo switched off while it runs.
+
+    It gets a first argument that turns any function into one that runs with Dynamo as it was.
+    """
+
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # as a hook, it is then no part of the program
+            return None
+        before = _FRAMES.set_eval_frame(None)
+        try:
+            return function(functools.partial(_resuming, before), *args, **kwargs)
+        finally:
+            _FRAMES.set_eval_frame(before)
+
+    return never_compiled(shielded)
+
+
+def _resuming(callback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    if callback is None:
+        return function
+
+    def resumed(*args: Any, **kwargs: Any) -> Any:
+        before = _FRAMES.set_eval_frame(callback)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _FRAMES.set_eval_frame(before)
+
+    return resumed
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo lets this function's own frame pass. Those that it calls are treated as usual."""
+    actions = _FRAMES._FrameAction
+    strategy = _FRAMES._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_compiling() -> bool:
+    """Whether this thread is tracing, or generating code."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def tracer() -> tuple[Any, str]:
+    """The owner and the name of the function in which Dynamo traces a frame."""
+    return importlib.import_module("torch._dynamo.convert_frame"), "_compile"
+
+
+GRAPH_MODULE = "torch._inductor.output_code"
+
+
+def graph_class() -> Any:
+    """Each call of a graph that Inductor compiled goes through this class's `__call__`."""
+    return importlib.import_module(GRAPH_MODULE).CompiledFxGraph
+
+
+def created(original: Callable[..., None], compiled: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Keep what only the live graph knows: its nodes' modules, and its small constants."""
+    original(compiled, *args, **kwargs)
+    for live in (a for a in (*args, *kwargs.values()) if isinstance(a, torch.fx.GraphModule)):
+        modules, constants = {}, {}
+        for node in live.graph.nodes:
+            if stack := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack"):
+                modules[node.name] = _module_path(str([*stack.values()][-1][0]))
+            value = getattr(live, node.target, None) if node.op == "get_attr" else None
+            if type(value) is torch.Tensor and value.numel() <= _FEW:
+                constants[node.target] = value
+        setattr(compiled, _NOTES, (modules, constants))
+
+
+def _module_path(source: str) -> str:
+    """From an expression such as "L['self']._modules['layers'][0].norm"."""
+    words = re.findall(r"\w+", source.partition("]")[2])
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+
+
+class Compiled(NamedTuple):
+    code: str  # the ATen graph, before Inductor's own passes
+    annotated: str  # the graph after them, with source lines
+    modules: Mapping[str, str]  # by node
+    constants: Mapping[str, torch.Tensor]
+    kernels: Mapping[str, list[str]]  # the parameters of each generated kernel
+    scope: dict[str, Any]  # the globals of the generated code, which hold those kernels
+    backward: bool
+
+
+def inspect(compiled: Any) -> Compiled:
+    """Raises AttributeError where a version of PyTorch lacks one of the names."""
+    modules, small = getattr(compiled, _NOTES, (dict[str, str](), dict[str, torch.Tensor]()))
+    runner = compiled.compiled_fn_runner
+    scope = getattr(runner.call if runner else compiled.current_callable, "__globals__", {})
+    kernels = {
+        name: [_parameter_name(part) for part in listed.split(",")]
+        for name, listed in _KERNEL.findall(compiled.source_code)
+        if name in scope and listed.strip()
+    }
+    return Compiled(
+        compiled.runnable_graph_str,
+        compiled.inductor_post_grad_graph_str,
+        modules,
+        {**small, **(compiled.constants or {})},
+        kernels,
+        scope,
+        bool(compiled.fx_kwargs.get("is_backward")),
+    )
+
+
+def _parameter_name(declared: str) -> str:
+    """From "const at::Half* in_ptr0" or "XBLOCK : tl.constexpr"."""
+    return str(re.findall(r"\w+", declared.removesuffix("tl.constexpr"))[-1])
+
+
+def is_written(parameter: str) -> bool:
+    return "out_ptr" in parameter or parameter == "Y"  # the second is a C++ template's result
+
+
+class _Intercepted:
+    """A C++ kernel is called, and a Triton kernel is `run`."""
+
+    def __init__(self, kernel: Any, around: Callable[..., Any]) -> None:
+        self._kernel, self._around = kernel, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._kernel, *args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._kernel.run, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+
+@contextlib.contextmanager
+def intercepting(found: Compiled, around: Callable[..., Any]) -> Iterator[None]:
+    """Turn each call of a generated kernel into `around(name, kernel, *args, **kwargs)`."""
+    kernels = {name: found.scope[name] for name in found.kernels}
+    kernels = {name: k for name, k in kernels.items() if not isinstance(k, _Intercepted)}
+    try:
+        for name, kernel in kernels.items():
+            found.scope[name] = _Intercepted(kernel, functools.partial(around, name))
+        yield
+    finally:
+        found.scope.update(kernels)

@@ -1,0 +1,68 @@
+"""Compiled code runs as it would without a capture, and its generated kernels are judged."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import config
+
+import adump
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def diff_of(call, path):
+    with adump.capture(path, torch=True, overwrite=True):
+        call()
+    return adump.diff(path)
+
+
+def generated(result):
+    return [op for op in result.ops if op.type.startswith("inductor.")]
+
+
+def block():
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_training_step_is_unchanged_and_passes(tmp_path, dtype):
+    model, x = block().to(dtype), torch.randn(5, 8).to(dtype)
+    compiled, runs = torch.compile(model, fullgraph=True), []
+
+    def step():
+        runs.append([y := compiled(x), *torch.autograd.grad(y.sum(), [*model.parameters()])])
+
+    result = diff_of(step, tmp_path / "run.h5")
+    step()
+    assert all(torch.equal(*pair) for pair in zip(*runs, strict=True))
+    assert result.passed
+    assert len(generated(result)) >= 4  # two graphs, and a kernel in each
+    assert {str(op.verdict) for op in generated(result)} == {"match"}
+
+
+def test_inductors_injected_fault_is_traced_to_its_operator(tmp_path):
+    compiled = torch.compile(block())
+    with config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}), torch.no_grad():
+        result = diff_of(lambda: compiled(torch.randn(5, 8)), tmp_path / "run.h5")
+    (fault,) = result.faults
+    assert fault.type.startswith("inductor.cpp_fused")
+    assert "aten.relu in 1 gives its input plus 1" in fault.results[0].diagnosis.text
+
+
+def test_dynamic_shapes_a_graph_break_and_a_changed_input(tmp_path):
+    @torch.compile(dynamic=True)
+    def function(x):
+        x.mul_(2)
+        torch._dynamo.graph_break()
+        return x.softmax(-1)
+
+    result = diff_of(lambda: [function(torch.randn(n, 9)) for n in (3, 5)], tmp_path / "run.h5")
+    assert [op.type for op in result.ops].count("inductor.graph") == 4
+    assert result.passed
+    assert all(op.verdict == "match" for op in result.ops if op.type == "inductor.graph")
