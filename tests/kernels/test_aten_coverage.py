@@ -73,12 +73,6 @@ def test_a_composite_operator_runs_only_listed_ones(name, arguments, reason):
     assert (found.verdict, reason in found.reason) == ("unchecked", True)
 
 
-def attend_to_nan():
-    q, k, v = R(3, 1, 2, 6, 8).double()
-    q[0, 1, 4] = NAN
-    functional.scaled_dot_product_attention(q, k, v)
-
-
 SCORES, LARGE = torch.tensor([[0.5, NAN, 0.25]]), torch.tensor([-800.0, 1], dtype=torch.float64)
 
 
@@ -99,8 +93,15 @@ def test_a_wrong_decomposition_is_no_witness():
     assert judged(*padded).verdict == "match"
 
 
-def test_attention_must_pass_on_a_nan():
-    assert verdicts(attend_to_nan)[-1].verdict == "fault"
+@pytest.mark.parametrize(("row", "verdict"), [(NAN, "match"), (0.0, "fault")])
+def test_attention_must_pass_on_a_nan(row, verdict):
+    """PyTorch's kernel gives either, by the width of the CPU's vectors, so the test sets both."""
+    q, k, v = R(3, 1, 2, 6, 8).double()
+    op_type, arguments, results = called("_scaled_dot_product_flash_attention_for_cpu", q, k, v)
+    q[0, 1, 4] = NAN
+    for result in results:
+        result[0, 1, 4] = row
+    assert judged(op_type, arguments, results).verdict == verdict
 
 
 def test_following_the_decomposition_is_unchecked():
