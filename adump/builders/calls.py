@@ -1,7 +1,7 @@
 """Recording a Python call as an operator: finding the tensors in its arguments and result."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from adump.builders import active, capturing
 from adump.builders.launch import Launch
 from adump.model import adapters, dtypes
 from adump.model.errors import AdumpError, invalid
-from adump.model.info import OperatorDetails, TensorInfo, call_info
+from adump.model.info import OperatorDetails, OperatorInfo, TensorInfo, call_info
 from adump.model.records import TensorType
 from adump.model.validation import text
 from adump.model.values import Opaque, TensorRef, map_leaves
@@ -44,9 +44,12 @@ def split_arguments(
 
 def add_results(launch: Launch, result: Any) -> None:
     """Add what a kernel returned to its outputs, unless it was declared as one."""
-    declared = [info.tensor for info in launch.tensors if info.type is TensorType.OUTPUT]
+    add_parts(launch, adapters.named_parts(result))
 
-    for name, part in adapters.named_parts(result):
+
+def add_parts(launch: Launch, parts: Iterable[tuple[str, Any]]) -> None:
+    declared = [info.tensor for info in launch.tensors if info.type is TensorType.OUTPUT]
+    for name, part in parts:
         if adapters.is_tensor(part):
             if not any(part is out or adapters.overlaps(part, out) for out in declared):
                 launch.output(part, name)
@@ -69,9 +72,9 @@ class RecordedFunction(Generic[R]):
         own_name = getattr(function, "__name__", type(function).__name__)
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise invalid("the kernel", own_name, "a plain function; use recorder.op inside it")
-        self._function = function
+        self.function = function
         self.type = text("the operator's type", own_name if op_type is None else op_type)
-        self._name = text("the operator's name", own_name if name is None else name)
+        self.name = text("the operator's name", own_name if name is None else name)
         self.details = OperatorDetails(dtypes.precision(precision).name) if precision else None
         try:
             self._signature = inspect.signature(function)
@@ -89,23 +92,26 @@ class RecordedFunction(Generic[R]):
         parameters = self._signature.parameters
         if not any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values()):
             for name in set(names) - parameters.keys():
-                raise invalid(field, name, f"a parameter of {self._name}: {', '.join(parameters)}")
+                raise invalid(field, name, f"a parameter of {self.name}: {', '.join(parameters)}")
         return names
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    def info(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorInfo:
+        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
+        return call_info(self.type, self.name, tensors, arguments, self.details)
+
+    def call(self, function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        """Record one call. `function` is this one's own, perhaps in a compiler's wrapping."""
         recorder = capturing.current_recorder()
         covered = active.COVERED.get() == self.type
         if recorder is None or covered:
-            return self._function(*args, **kwargs)
+            return function(*args, **kwargs)
         # A follower must learn of the kernel's writes, even if the filters exclude it.
-        if recorder.follower is None and not recorder.wants(self.type, self._name):
-            return self._function(*args, **kwargs)
-        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
-        info = call_info(self.type, self._name, tensors, arguments, self.details)
-        launch = recorder.op(info)
+        if recorder.follower is None and not recorder.wants(self.type, self.name):
+            return function(*args, **kwargs)
+        launch = recorder.op(self.info(args, kwargs))
         launch.followed = True
         with launch:
-            result = self._function(*args, **kwargs)
+            result = function(*args, **kwargs)
             add_results(launch, result)
         return result
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from adump.builders import active, environment
+from adump.builders import active, environment, tracing
 from adump.builders.children import lineage
 from adump.builders.children.lineage import Parent
 from adump.builders.recorder import Recorder
@@ -87,6 +87,7 @@ def capture(
     recorder = Recorder(settings, _take_over_from_parent(settings))
     for name in settings.frameworks:
         _install_hooks(recorder, name)
+    tracing.settle(recorder)
     return recorder
 
 

@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
-
-from adump.builders.active import OPEN
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,18 +37,22 @@ def record(
         return record()(op_type)
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        from adump.builders import tracing
         from adump.builders.calls import RecordedFunction
         from adump.builders.capturing import join_parents
+        from adump.model import extensions
+        from adump.model.frameworks import BUILT_IN
 
         join_parents()
-        recorded = RecordedFunction(function, op_type, name, outputs, workspaces, precision)
 
-        @functools.wraps(function)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            if not OPEN:
-                return function(*args, **kwargs)
-            return recorded.call(args, kwargs)
+        def describe(plain: Callable[P, R]) -> RecordedFunction[R]:
+            return RecordedFunction(plain, op_type, name, outputs, workspaces, precision)
 
+        owner = BUILT_IN.get(type(function).__module__.partition(".")[0])
+        if owner and owner.kernels:
+            return cast(Callable[P, R], extensions.load(owner.kernels)(function, describe))
+        recorded = describe(function)
+        wrapper = functools.update_wrapper(tracing.wrap(recorded), function)
         wrapper.__dict__["adump_recorded"] = recorded  # for a graph that runs it as a node
         return wrapper
 

@@ -106,7 +106,8 @@ class Encoder:
             if small and not before.strides and small_digest(value.tobytes()) == before.digest:
                 continue
             only_shown = tensor.details is not None and tensor.details.keep is Keep.DIGEST  # a view
-            if before.digest and not (stopped or only_shown):
+            fixed = only_shown or not adapters.adapter_for(value).can_change(value)
+            if before.digest and not (stopped or fixed):
                 # Storing unchanged data costs a digest and no space, if it was stored before.
                 again = _DATA if keep is self._keep_inputs is _DATA else Keep.DIGEST
                 record = self._tensor(tensor, slot, again)

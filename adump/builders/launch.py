@@ -125,8 +125,10 @@ def _after_name(name: str) -> str:
     return name.replace("before", "after") if "before" in name else f"{name} after"
 
 
-def call_site(frame: FrameType | None) -> CallSite | None:
-    """The innermost line that is not adump's own, from `frame` outwards."""
+def call_site(frame: FrameType | None, outside: tuple[str, ...] = ()) -> CallSite | None:
+    """The innermost line, from `frame` outwards, that is neither adump's nor these packages'."""
+    while outside and frame and _package_of(frame) in ("adump", *outside):
+        frame = frame.f_back
     while frame is not None:
         code = frame.f_code
         key = code.co_filename, frame.f_lineno
@@ -139,6 +141,10 @@ def call_site(frame: FrameType | None) -> CallSite | None:
             return _call_sites.setdefault(key, CallSite(*key, code.co_name, line))
         frame = frame.f_back
     return None
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def exception_info(error: BaseException, task: Task | None) -> ExceptionInfo:

@@ -14,7 +14,7 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any, Self
 
-from adump.builders import active, environment
+from adump.builders import active, environment, tracing
 from adump.builders.buffers import Buffers
 from adump.builders.children import ending, handing_down, naming
 from adump.builders.children.child import Child
@@ -419,6 +419,8 @@ class Recorder:
     def close(self) -> None:
         """Finish the dump. Leaving the `with` block does this, and so does a normal exit."""
         try:
+            if not self._closed:
+                tracing.settle(self)
             self._close()
         finally:
             self._close()  # again, in case an interrupt has cut it short

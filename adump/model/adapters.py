@@ -26,6 +26,9 @@ class Adapter(Protocol):
     def describe(self, tensor: Any) -> tuple[str, tuple[int, ...], str]:
         """The dtype name, shape and device, without reading any data."""
 
+    def can_change(self, tensor: Any) -> bool:
+        """Whether a kernel could change the tensor in place."""
+
     def overlaps(self, tensor: Any, other: Any) -> bool:
         """Whether two tensors of this framework may share memory."""
 

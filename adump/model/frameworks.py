@@ -16,6 +16,8 @@ class Framework:
     context_key: str | None = None  # or the key that its operators have in their `context`
     companions: tuple[str, ...] = ()  # other packages whose versions a dump records
     signatures: str = ""  # a module that lets the name of one of its operators be a reference
+    tracer: str = ""  # a module that records `@adump.record` functions under its compiler
+    kernels: str = ""  # a function that stands in for `@adump.record` on its kernel objects
 
 
 BUILT_IN = {
@@ -28,7 +30,11 @@ BUILT_IN = {
         prefixes=("aten.", "npu."),
         companions=("torch_npu",),
         signatures="adump.kernels.references.aten.signatures",
+        tracer="adump.builders.torch.tracer",
     ),
+    "triton": Framework("triton", kernels="adump.builders.triton.launches:recorded_kernel"),
+    "jax": Framework("jax", "adump.model.jax_adapter", tracer="adump.builders.jax"),
+    "jaxlib": Framework("jaxlib", "adump.model.jax_adapter"),
     "torch-modules": Framework("torch", hooks="adump.builders.torch.modules:recording"),
     "inductor": Framework(
         "torch",

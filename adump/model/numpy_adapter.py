@@ -21,6 +21,10 @@ def describe(tensor: Any) -> tuple[str, tuple[int, ...], str]:
     return name_of(array.dtype), array.shape, ""
 
 
+def can_change(tensor: Any) -> bool:
+    return True
+
+
 def overlaps(tensor: Any, other: Any) -> bool:
     return np.may_share_memory(tensor, other)
 

@@ -1,6 +1,8 @@
-"""Spreading NumPy work over this process's cores."""
+"""Spreading NumPy work over this process's cores, and looking at its threads."""
 
+import gc
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain, islice
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -85,3 +88,14 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's frame. Python 3.11 hangs if it collects a thread-local while it lists them."""
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()

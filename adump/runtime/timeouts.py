@@ -11,6 +11,7 @@ from typing import Any
 
 from adump.model import codes
 from adump.model.errors import AdumpError
+from adump.model.threads import current_frames
 from adump.runtime.config import FOR_EVER
 
 
@@ -65,7 +66,7 @@ class Watchdog:
 
 
 def _whereabouts(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = current_frames().get(thread.ident or 0)
     while (
         frame and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
     ):

@@ -6,6 +6,7 @@ from torch import nn
 from torch._inductor import config
 
 import adump
+from adump.builders.torch import tracer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -66,3 +67,29 @@ def test_dynamic_shapes_a_graph_break_and_a_changed_input(tmp_path):
     assert [op.type for op in result.ops].count("inductor.graph") == 4
     assert result.passed
     assert all(op.verdict == "match" for op in result.ops if op.type == "inductor.graph")
+
+
+@adump.record("Squash")
+def squash(x):
+    return 2 * torch.tanh(x)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_recorded_function_in_compiled_code(monkeypatch, fullgraph):
+    monkeypatch.setattr(tracer, "_inlined", set())
+    sizes, x = [], torch.randn(4)
+
+    def backend(graph, inputs):
+        sizes.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
+        return graph.forward
+
+    compiled = torch.compile(lambda x: squash(x.sin()).cos(), backend=backend, fullgraph=fullgraph)
+    before = compiled(x)
+    with adump.capture("run.h5"):
+        during = compiled(x)
+        squash(x)
+    dump = adump.open("run.h5")
+    assert torch.equal(before, during)
+    assert sizes == ([4, 4] if fullgraph else [4, 1, 2, 1])
+    assert len(dump.ops) == (1 if fullgraph else 2)
+    assert ("fullgraph" in str(dump.metadata.get("unrecorded"))) == fullgraph

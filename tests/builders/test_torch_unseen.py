@@ -1,6 +1,8 @@
 """Other threads, writes behind PyTorch's back, and what a device forbids."""
 
 import ctypes
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -181,3 +183,24 @@ def test_nothing_is_read_while_a_device_graph_is_captured(device, monkeypatch, s
     with adump.open("run.h5") as dump:
         assert {op.status for op in dump.ops} == {"ok"}
         assert not any(tensor.digest for op in dump.ops for tensor in op.inputs)
+
+
+def test_collecting_thread_locals_does_not_hang_a_capture():
+    program = """
+import gc, threading, adump, torch
+
+def litter(phase, info):
+    if phase == "stop":
+        cycle = [threading.local()]
+        cycle.append(cycle)
+
+with adump.capture("first.h5", torch=True):
+    torch.ones(2)
+gc.callbacks.append(litter)
+gc.set_threshold(1, 1000, 1000)
+with adump.capture("run.h5", torch=True):
+    torch.ones(2)
+gc.set_threshold(700)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+    assert len(adump.open("run.h5").ops) == 1

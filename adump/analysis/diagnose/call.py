@@ -42,6 +42,11 @@ class Memory:
         if self.strides == c_strides(self.shape):
             return self.tensor.numpy().reshape(-1), None
         flat, known = np.zeros(self.size, self.tensor.dtype), np.zeros(self.size, bool)
+        around = self.tensor.surroundings
+        if around and around.has_data:
+            count = min(around.nbytes // flat.itemsize, self.size)
+            flat[:count] = np.frombuffer(around.numpy().tobytes(), flat.dtype, count)
+            known[:count] = True
         for buffer, values in ((flat, self.tensor.numpy()), (known, True)):
             steps = [step * buffer.itemsize for step in self.strides]
             np.lib.stride_tricks.as_strided(buffer, self.shape, steps)[...] = values

@@ -12,7 +12,7 @@ from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.totals import Element
 from adump.analysis.diagnose import patterns
 from adump.analysis.diagnose.explainers import Explainer
-from adump.analysis.diagnose.location import describe, describe_messages, locate
+from adump.analysis.diagnose.location import describe, describe_blocks, describe_messages, locate
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.search import Finding, Search
 from adump.analysis.diagnose.windows import input_name
@@ -54,8 +54,9 @@ def diagnose(
         found, note = _causes(mismatch, where, history or History(), with_calls)
         text = "; or ".join(finding.text for finding in found)
         pattern = "" if found else patterns.describe(mismatch)
+        blocks = describe_blocks(location, check.actual)
         return Diagnosis(
-            where,
+            f"{where}; in {blocks}" if blocks else where,
             kind=found[0].hypothesis.kind if found else "",
             text=text,
             messages=describe_messages(location, check),

@@ -2,18 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from adump.analysis.compare.elements import ElementCheck
 from adump.model import threads
 from adump.model.blocks import Box, Shape
 from adump.model.dtypes import Array
+from adump.model.tensor import Tensor
 
 _MOST_MARKS = 1 << 22  # along one axis; a longer one is marked in coarser steps
 _MOST_RUNS = 4
 _FILLED = 0.9  # a few elements of a wrong region are right by chance
 _SHORTEST_OFFSET = 1 << 15  # the first offset that a narrow integer cannot hold
+# An output's attribute "blocks": a name, a size, and an axis or None where the tensor is flat.
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+_Axis = Annotated[int, msgspec.Meta(ge=0)]
+_Blocks = list[tuple[str, _Size, _Axis | None]]
 
 
 @dataclass(frozen=True)
@@ -154,6 +161,31 @@ def _tail(first: int, last: int, length: int) -> str:
     tile = first & -first  # the largest power of two that divides it
     is_tail = last == length - 1 and tile >= 4 and length - first < tile
     return f" (the tail after the last full tile of {tile})" if is_tail else ""
+
+
+def describe_blocks(location: Location, tensor: Tensor) -> str:
+    """Which of the blocks that the kernel stores hold a wrong element."""
+    try:
+        blocks = msgspec.convert(tensor.attrs.get("blocks", []), _Blocks)
+    except msgspec.ValidationError:  # an attribute of the user's that has the same name
+        return ""
+    told = []
+    for name, size, axis in blocks:
+        if axis is None:
+            length, along = math.prod(location.shape), "in memory order"
+            at = np.arange(location.first // size, location.last // size + 1)
+        elif axis < len(location.shape):
+            length, along = location.shape[axis], f"along axis {axis}"
+            at = np.unique(location.indices(axis) // size)
+        else:
+            continue
+        if at.size < (count := -(-length // size)):
+            breaks = np.flatnonzero(np.diff(at) > 1)
+            runs = at[np.r_[0, breaks + 1]], at[np.r_[breaks, -1]]
+            which = _runs(*runs) if breaks.size < _MOST_RUNS else f"{at[0]}..{at[-1]} (with gaps)"
+            word = "block" if at.size == 1 else "blocks"
+            told.append(f"{word} {which} of 0..{count - 1} {along} ({name} = {size})")
+    return ", ".join(told)
 
 
 def describe_messages(location: Location, check: ElementCheck) -> str:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,15 +56,50 @@ def _resuming(callback: Any, function: Callable[..., Any]) -> Callable[..., Any]
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo lets this function's own frame pass. Those that it calls are treated as usual."""
-    actions = _FRAMES._FrameAction
-    strategy = _FRAMES._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
-    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+    _skip(function.__code__, "DEFAULT")
     return function
+
+
+def _skip(code: CodeType, inner_frames: str) -> None:
+    actions = _FRAMES._FrameAction
+    strategy = _FRAMES._FrameExecStrategy(actions.SKIP, getattr(actions, inner_frames))
+    _FRAMES.set_code_exec_strategy(code, strategy)
+
+
+def never_compiled_inside(function: Callable[..., Any]) -> None:
+    """As `never_compiled`, for the functions that this one defines."""
+    for constant in function.__code__.co_consts:
+        if isinstance(constant, CodeType):
+            _skip(constant, "DEFAULT")
+
+
+def run_while_tracing(function: Callable[..., Any]) -> None:
+    """Dynamo calls this function instead of tracing it, and keeps its result as a constant."""
+    vars(function)["_dynamo_marked_constant"] = True
+    _skip(function.__code__, "SKIP")
+
+
+def break_graph_at(function: Callable[..., Any]) -> None:
+    vars(function)["_torchdynamo_disable"] = True
+    never_compiled(function)
+
+
+def allows_no_graph_break() -> bool:
+    """Whether Dynamo is tracing in this thread, and would raise at a graph break."""
+    if not is_compiling() or not (module := sys.modules.get("torch._dynamo.symbolic_convert")):
+        return False
+    tracing = getattr(module.tls, "current_tx", None)
+    return bool(tracing and (tracing.one_graph or tracing.error_on_graph_break))
 
 
 def is_compiling() -> bool:
     """Whether this thread is tracing, or generating code."""
     return torch._guards.TracingContext.try_get() is not None
+
+
+def undispatched() -> Any:
+    """A context in which no dispatch mode sees PyTorch's operators."""
+    return torch._C._DisableTorchDispatch()
 
 
 def tracer() -> tuple[Any, str]:

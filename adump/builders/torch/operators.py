@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _python_dispatch
 
+from adump.builders.children.lineage import when_imported
 from adump.builders.recorder import Recorder
 from adump.builders.torch import collectives
 from adump.builders.torch.compiled import calls as compiled_calls
@@ -21,7 +22,8 @@ from adump.builders.torch.sites import CallSites
 from adump.builders.torch.threads import Threads, under
 from adump.builders.torch.tokens import PICKING
 from adump.builders.torch.unseen import IN_DEVICE_GRAPH, Unseen
-from adump.model import torch_adapter
+from adump.model import extensions, torch_adapter
+from adump.model.errors import AdumpError
 from adump.model.info import OperatorDetails, TensorInfo, call_info
 from adump.model.traits import Traits
 from adump.model.values import leaves
@@ -41,6 +43,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         resizing = wrapped(torch.UntypedStorage, "resize_", program.tensors.storage_resized)
         graphs = compiled_calls.recording(recorder, program)
         with program.following(markers), threads.following(), resizing, graphs:
+            recorder.hooks.callback(when_imported("triton", partial(_follow_triton, recorder)))
             yield
         unseen.finish()
     finally:
@@ -50,6 +53,15 @@ def recording(recorder: Recorder) -> Iterator[None]:
             if not (top.program.closed and top.old_dispatch_mode_flags):  # or `under` set it
                 break
             top.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+
+def _follow_triton(recorder: Recorder) -> None:
+    try:
+        extensions.load("adump.builders.triton.launches:install")(recorder)
+    except (AdumpError, AttributeError) as error:
+        recorder.unrecorded(
+            f"Triton's launches, since its version is not as adump expects: {error}"
+        )
 
 
 class _RecordingMode(_python_dispatch.TorchDispatchMode):

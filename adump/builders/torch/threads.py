@@ -19,6 +19,7 @@ from torch.utils.data._utils import pin_memory
 from adump.builders.recorder import Recorder
 from adump.builders.torch import frames
 from adump.builders.torch.patching import wrapped
+from adump.model.threads import current_frames
 
 # A pool's thread may outlive the capture, so each of its tasks sets the mode instead. The thread
 # that pins a DataLoader's batches only moves them, at times that differ from run to run.
@@ -69,7 +70,7 @@ class Threads:
             wrapped(torch.nn.Module, "_call_impl", self.recording),
         ):
             yield
-        now = sys._current_frames()
+        now = current_frames()
         for thread, (frame, instruction) in older.items():
             # One that still waits inside the same call has run nothing.
             waited = now.get(thread.ident or 0) is frame and frame.f_lasti == instruction
@@ -94,7 +95,7 @@ def under(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def _using_torch() -> dict[threading.Thread, tuple[FrameType, int]]:
     """The other threads that are in code which has imported PyTorch, and where each is now."""
-    found, running = {}, sys._current_frames()
+    found, running = {}, current_frames()
     for thread in threading.enumerate():
         frame = running.get(thread.ident or 0)
         if frame and thread is not threading.current_thread():

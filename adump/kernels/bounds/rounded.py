@@ -27,6 +27,7 @@ _SAMPLED_PIECES = 8
 _VARIED = 16  # distinct values, which cannot all round the same way
 _ENOUGH_FOR_RMS = 64  # elements
 _NEARLY_ALL = 0.99
+_MAY_TRUNCATE = Caveat("its result may be truncated and not rounded, as its launcher does that")
 _TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
 
@@ -67,18 +68,22 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
     if not (comparable and exact.shape == actual.shape and exact.size and actual.has_data):
         return Expected(Tensor.of(exact))
     how = terms.adjusted(how, runs.inputs, exact)
+    may_truncate = actual.attrs.get("truncated") is True
+    if may_truncate and how.final_rounding:
+        how = replace(how, stored=replace(how.stored, unit=2 * how.stored.unit))
     values, judged = Tensor.of(exact), actual.without_padding()
     with np.errstate(all="ignore"):
         for allowance, bias, hopeless in _allowances(runs, key, Allowance(how, exact)):
             found = survey(judged, values, allowance.limits, bias, _pieces(judged))
             if found.passed or (found.count > _ENOUGH_FOR_RMS and found.rms > hopeless):
                 break
-        if found.passed and _is_truncated(judged, values, how):
+        if found.passed and not may_truncate and _is_truncated(judged, values, how):
             nearest = np.nan_to_num(np.abs(dtypes.round_to(exact, how.stored.name) - exact))
             bound = Tensor.of(1.1 * nearest + how.underflow)
             return Expected(values, bound, finding=f"truncated to {how.stored.name}, not rounded")
         expected = bounded(actual, values, allowance.limits, found)
         notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
+        notes += [_MAY_TRUNCATE] if may_truncate else []
         if not found.all_finite and (np.isfinite(exact) & np.isinf(expected.values.numpy())).any():
             notes.append(Caveat(f"its result overflows {how.stored.name}"))
         if runs.shared_fault and _shares_fault(runs, key, actual, expected, found):

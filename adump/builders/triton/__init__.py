@@ -1,0 +1,1 @@
+"""Capturing launches of Triton kernels."""
