@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adump.cli import options
+from adump.model.errors import AdumpError
 from adump.report import text
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ def recover(dump: Path, output: Path, overwrite: bool) -> None:
     from adump.readers import open_dump
 
     with open_dump(dump, salvage=True) as opened:
+        if opened.problems and not opened.ops:
+            cause = opened.problems[-1]
+            raise AdumpError(f"{dump} has no operator left to recover: {cause}; copy it again")
         _copy(opened, output, None, overwrite=overwrite)
 
 

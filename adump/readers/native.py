@@ -12,9 +12,11 @@ from adump.storage.reader import StoredDump
 
 
 class NativeDump(StoredDump):
-    def __init__(self, path: Path, salvage: bool, overrides: Overrides) -> None:
+    def __init__(
+        self, path: Path, salvage: bool, overrides: Overrides, keep_open: bool = True
+    ) -> None:
         self._axes = overrides.axes
-        super().__init__(path, salvage)
+        super().__init__(path, salvage, keep_open)
 
     def load(self, index: int) -> Operator:
         op = super().load(index)

@@ -69,7 +69,7 @@ def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -
     def open_rank(path: Path) -> Dump:
         if _start(path) and by_content(path) != ADUMP:
             raise AdumpError(f"{path} is not an adump file, or its header is lost; copy it again")
-        dump = NativeDump(path, options["salvage"], overrides)
+        dump = NativeDump(path, options["salvage"], overrides, ranks.may_stay_open(len(native)))
         dump.options = options
         return dump
 

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import resource
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from adump.storage import family, unrecorded
 
 _MOST_RANKS = 1 << 20
 _MOST_LISTED = 8
+_SHARE_OF_FILES = 8  # a run leaves the rest of the open files to a second run and to the program
 _PIDS = 1 << 22  # where process ids wrap around, at the latest
 _OWN_KEYS = "rank", "pid", family.PARENT, family.CHILDREN
 
@@ -76,6 +78,12 @@ class Run(Dump):
     def close(self) -> None:
         for part in self._parts:
             part.close()
+
+
+def may_stay_open(count: int) -> bool:
+    """Whether this process may hold so many files open for one run."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit == resource.RLIM_INFINITY or count * _SHARE_OF_FILES <= limit
 
 
 def open_ranks(

@@ -20,6 +20,7 @@ from adump.storage.records import TensorRecord
 
 if TYPE_CHECKING:
     from adump.storage.container import Container
+    from adump.storage.repacked import Dataset
 
 # To bound memory, only the last two generations of this many small digests are remembered.
 _GENERATION = 1 << 17
@@ -112,7 +113,9 @@ class BlobWriter:
 class BlobReader:
     """Reads ranges of one tensor's bytes. No byte is returned before its chunk was checked."""
 
-    def __init__(self, file: InputFile, record: TensorRecord, nbytes: int, owner: str) -> None:
+    def __init__(
+        self, file: "InputFile | Dataset", record: TensorRecord, nbytes: int, owner: str
+    ) -> None:
         self._file = file
         self._record = record
         self._address = record.address or 0

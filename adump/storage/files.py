@@ -47,9 +47,12 @@ class InputFile:
     def size(self) -> int:
         return os.fstat(self._descriptor()).st_size
 
-    def _descriptor(self) -> int:
+    def check_open(self) -> None:
         if not self.close.alive:
             raise AdumpError(f"{self.path} is closed; read its tensors inside the `with` block")
+
+    def _descriptor(self) -> int:
+        self.check_open()
         return self._fd
 
     def read(self, address: int, length: int) -> bytes:
@@ -77,6 +80,42 @@ class InputFile:
             return isinstance(error, BlockingIOError)
         fcntl.flock(self._fd, fcntl.LOCK_UN)
         return False
+
+
+class ReopenedFile(InputFile):
+    """Takes over from `file`, but holds no descriptor between reads: a process has too few."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.path, self.absolute_path = file.path, file.path.absolute()
+        self._status = os.stat(self.absolute_path)  # noqa: PTH116
+        self.close = weakref.finalize(self, lambda fd: None, -1)  # only says if this is closed
+        self.close.atexit = False
+        file.close()
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[InputFile]:
+        self.check_open()
+        with contextlib.closing(InputFile(self.absolute_path)) as file:
+            if not os.path.samestat(self._status, os.fstat(file._fd)):
+                raise AdumpError(f"{self.path} was replaced while it was being read; open it again")
+            yield file
+
+    @property
+    def size(self) -> int:
+        with self._opened() as file:
+            return file.size
+
+    def read(self, address: int, length: int) -> bytes:
+        with self._opened() as file:
+            return file.read(address, length)
+
+    def read_array(self, address: int, length: int) -> Array:
+        with self._opened() as file:
+            return file.read_array(address, length)
+
+    def has_writer(self) -> bool:
+        with self._opened() as file:
+            return file.has_writer()
 
 
 def exists_error(path: Path) -> AdumpError:

@@ -146,9 +146,8 @@ def scan(
         if not 2 * _LINK.size <= size <= _SEGMENT_LIMIT:
             problems.append(f"the log segment at byte {address:,} has an impossible size")
             return
-        ends = (address, address + size - _LINK.size)
-        links = [file.read(at, _LINK.size) for at in ends]
-        segment = next(filter(None, (_follow(link, address + size) for link in links)), None)
+        links = _links(file, address, size)
+        segment = _first_whole(links, address + size)
         last = live and not segment
         expected = _link(*segment) if segment else bytes(_LINK.size)
         if file.size < address + size:
@@ -160,6 +159,19 @@ def scan(
         if last:  # Read again: a live writer has by now finished all bytes before the last seen.
             content = file.read(start, len(content))
         yield from _frames(content, start, problems, last)
+
+
+def next_segment(file: InputFile, address: int, size: int) -> tuple[int, int] | None:
+    """The address and size of the segment after this one."""
+    return _first_whole(_links(file, address, size), address + max(size, 1))
+
+
+def _links(file: InputFile, address: int, size: int) -> list[bytes]:
+    return [file.read(at, _LINK.size) for at in (address, address + size - _LINK.size)]
+
+
+def _first_whole(links: list[bytes], after: int) -> tuple[int, int] | None:
+    return next(filter(None, (_follow(link, after) for link in links)), None)
 
 
 def _follow(link: bytes, after: int) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""Reading one dump, closed or not, with plain file reads and without the HDF5 library."""
+"""Reading one dump, closed or not, with plain file reads. Only a repacked one needs HDF5."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -22,23 +22,31 @@ from adump.model.structure import ModuleCall, Step, StepKind
 from adump.model.tensor import Tensor
 from adump.storage import family, header, log, tables
 from adump.storage.blobs import BlobReader
-from adump.storage.files import InputFile
+from adump.storage.files import InputFile, ReopenedFile
 from adump.storage.markers import Markers
 from adump.storage.records import Begin, End, Metadata, TensorRecord
+from adump.storage.repacked import RepackedFile, is_repacked
 
 R = TypeVar("R", Begin, End, Metadata)
 STILL_WRITTEN = "it is still being written"
 
 
 class StoredDump(Dump):
-    """A dump in adump's own format. With `salvage`, a truncated file is opened too."""
+    """A dump in adump's own format. With `salvage`, a truncated file is opened too.
+
+    Without `keep_open`, each read opens the file anew.
+    """
 
     _latest_family: tuple[int, Sequence[Operator]] = (-1, ())
 
-    def __init__(self, path: Path, salvage: bool = False) -> None:
+    def __init__(self, path: Path, salvage: bool = False, keep_open: bool = True) -> None:
         self.file = InputFile(path)
         self.header, header_whole = header.read(self.file)
         closed = self.header.closed
+        if closed and is_repacked(self.file, closed):
+            self.file = RepackedFile(self.file, self.header)
+        elif not keep_open:
+            self.file = ReopenedFile(self.file)
         if closed and self.file.size < closed.size and not salvage:
             raise AdumpError(
                 f"{path} is truncated: it has {self.file.size:,} of {closed.size:,} bytes; copy it "
@@ -91,6 +99,8 @@ class StoredDump(Dump):
 
     def close(self) -> None:
         self.file.close()
+        if isinstance(self.file, RepackedFile):
+            self.file.forget()
 
     def named(self, name: str) -> list[int]:
         candidates = np.flatnonzero(self.table["name"] == tables.cell(name).rstrip(b"\0"))
@@ -282,8 +292,11 @@ class StoredDump(Dump):
         if math.prod(filter(None, record.shape)) > MAX_ELEMENTS:
             raise DamageError("a tensor has an impossible shape")
         owner = f"{record.role.word} {record.slot} of {owner}"
-        blob = BlobReader(self.file, record, count * dtypes.ITEMSIZES[record.dtype], owner)
+        nbytes = count * dtypes.ITEMSIZES[record.dtype]
+        blob = BlobReader(self.file, record, nbytes, owner)
         if blob.fits(self._size):
+            if isinstance(self.file, RepackedFile):
+                blob = BlobReader(*self.file.holder_of(record), nbytes, owner)
             return StridedSource(blob, record.dtype, strides, record.big_endian)
 
         def missing(box: Any) -> Array:

@@ -7,6 +7,7 @@ from adump.model.errors import DamageError
 from adump.model.tensor import Tensor
 from adump.storage import log, tables
 from adump.storage.reader import StoredDump
+from adump.storage.repacked import RepackedFile
 
 
 def find_damage(dump: Dump) -> list[str]:
@@ -60,7 +61,11 @@ def _damaged_structure(dump: StoredDump) -> list[str]:
         found.append(f"the marker table is damaged: {error}")
     try:
         extents = tables.read(dump.file, tables.EXTENTS, closed.extents).tolist()
-        if tables.structure_checksum(dump.file, extents, closed.size) != closed.structure:
+        rewritten = isinstance(dump.file, RepackedFile)  # so the structure is not adump's
+        if (
+            not rewritten
+            and tables.structure_checksum(dump.file, extents, closed.size) != closed.structure
+        ):
             found.append("HDF5's own structure has changed since the dump was closed")
     except DamageError as error:
         found.append(f"the extent table is damaged: {error}")

@@ -24,8 +24,11 @@ _KIND = "readable HDF5"
 def read_hdf5(path: Path, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:
     tensors = {}
     with payloads.parsing(path, _KIND), h5py.File(path, "r") as file:
-        if file.userblock_size and str(file.attrs.get("format")) == header.FORMAT:
-            raise AdumpError(f"{path} is an adump file with a damaged header; copy it again")
+        if file.id.links.exists(b"extents") and str(file.attrs.get("format")) == header.FORMAT:
+            raise AdumpError(
+                f"{path} is an adump file with a damaged header, or one whose HDF5 user block was "
+                "removed; copy it again"
+            )
         links: list[tuple[bytes, int]] = []
         file.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
         for name, link in links:
