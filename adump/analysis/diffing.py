@@ -30,6 +30,7 @@ from adump.model.dump import Dump
 from adump.model.errors import AdumpError, suggestion
 from adump.model.records import Status
 from adump.readers import open_dump
+from adump.readers.arrays import exported
 
 DumpOrPath = str | os.PathLike[str] | Dump
 
@@ -73,6 +74,7 @@ def diff(
             for source in (actual, expected)
             if source is not None
         ]
+        dumps = exported.with_operators(dumps)
         _check_pairs(parsed, dumps)
         ours = rank_parts(dumps[0])
         theirs = rank_parts(dumps[1]) if expected is not None else ours if across_ranks else []

@@ -98,7 +98,8 @@ def _recorded(tensor: Tensor) -> tuple[int, int] | None:
     if not (statistics := tensor.recorded_statistics):
         return None
     extremes = [value for value in (statistics.min, statistics.max) if value is not None]
-    nan = statistics.nan or int(any(map(math.isnan, extremes)))
+    # Some tools pass over NaN in min and max. Of the other figures, only NaN makes the norm NaN.
+    nan = statistics.nan or int(any(map(math.isnan, [*extremes, statistics.norm or 0])))
     return nan, statistics.infinite or int(any(map(math.isinf, extremes)))
 
 

@@ -44,11 +44,12 @@ def _with_families(dump: "Dump", indices: list[int]) -> list[int]:
 @click.argument("dump", type=options.PATH)
 @options.output_option("The closed dump to write.")
 @options.overwrite_option
-def recover(dump: Path, output: Path, overwrite: bool) -> None:
+@options.links_option
+def recover(dump: Path, output: Path, overwrite: bool, follow_links: bool) -> None:
     """Copy what is readable of an interrupted or damaged dump into a new, valid file."""
     from adump.readers import open_dump
 
-    with open_dump(dump, salvage=True) as opened:
+    with open_dump(dump, salvage=True, follow_links=follow_links) as opened:
         if opened.problems and not opened.ops:
             cause = opened.problems[-1]
             raise AdumpError(f"{dump} has no operator left to recover: {cause}; copy it again")

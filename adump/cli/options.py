@@ -25,6 +25,9 @@ csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 name_option = click.option("--name", "names", multiple=True, help="Only this name or glob pattern.")
 type_option = click.option("--type", "types", multiple=True, help="Only this type or glob pattern.")
+links_option = click.option(
+    "--follow-links", is_flag=True, help="Follow symbolic links that lead out of a folder."
+)
 op_option = click.option(
     "--op", "ops", multiple=True, metavar="OP", help="Only this index, range or name; repeatable."
 )
@@ -40,12 +43,13 @@ def source_options(command: Command) -> Command:
     @click.option("--dtype", help="The dtype of a raw .bin file, or of untyped dumped tensors.")
     @click.option("--shape", help="The shape of such data, such as 64,12,3276.")
     @click.option("--axes", help="The logical axis order of a device layout, such as NHWC.")
+    @links_option
     @functools.wraps(command)
-    def with_opener(dtype: str | None, shape: str | None, axes: str | None, **rest: Any) -> None:
+    def with_opener(**rest: Any) -> None:
         from adump.readers import open_dump
 
-        given = {"dtype": dtype, "shape": shape, "axes": axes}
-        chosen: dict[str, Any] = {name: value for name, value in given.items() if value}
+        given = {name: rest.pop(name) for name in ("dtype", "shape", "axes", "follow_links")}
+        chosen = {name: value for name, value in given.items() if value}
         command(opener=functools.partial(open_dump, **chosen), **rest)
 
     return with_opener

@@ -7,6 +7,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from adump.model.dtypes import Array
 
+XOR = "xor:"  # before another tool's checksum that is only the XOR of a tensor's words
 CHUNK_BYTES = 1 << 20
 SUM_BYTES = 16
 

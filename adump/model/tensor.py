@@ -18,6 +18,10 @@ from adump.model.statistics import measure
 
 # In the `attrs` of an input whose memory was allocated, and not filled by any recorded operator.
 UNINITIALISED = "uninitialised"
+# In those of an input that was recorded only after its operator had overwritten it.
+OVERWRITTEN = "overwritten"
+# In those of a tensor whose statistics were printed with fixed decimals: the last decimal's value.
+RESOLUTION = "resolution"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

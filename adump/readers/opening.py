@@ -11,7 +11,17 @@ from adump.model.dump import Dump
 from adump.model.errors import AdumpError
 from adump.readers import folders, ranks
 from adump.readers.cann.names import NANO
-from adump.readers.formats import ADUMP, COMPANIONS, RAW, READERS, by_content, by_name, formats
+from adump.readers.formats import (
+    ADUMP,
+    ATB,
+    ATB_TENSOR,
+    RAW,
+    READERS,
+    by_content,
+    by_name,
+    formats,
+    is_companion,
+)
 from adump.readers.native import NativeDump
 from adump.readers.overrides import Overrides
 from adump.readers.payloads import opened
@@ -26,17 +36,19 @@ def open_dump(
     dtype: Any = None,
     shape: Any = None,
     axes: Any = None,
+    follow_links: bool = False,
 ) -> Dump:
-    """Open a dump: a file or a folder, of adump, CANN or msprobe, or of plain arrays.
+    """Open a dump: a file or a folder, of adump, CANN, ATB or msprobe, or of plain arrays.
 
     `salvage=True` reads what is left of a truncated adump file. `dtype` and `shape` describe raw
     data, and `axes` orders a device layout's logical axes, as "NHWC". Each is one value, or
     several as `"input0=float16,output0=float32"` or a mapping. A source that needs none of them
-    ignores them.
+    ignores them. `follow_links=True` follows symbolic links out of a folder.
     """
     path = Path(path)
     options = {"salvage": salvage, "dtype": dtype, "shape": shape, "axes": axes}
-    overrides = Overrides.parse(dtype, shape, axes)
+    options |= {"follow_links": True} if follow_links else {}
+    overrides = Overrides.parse(dtype, shape, axes, follow_links)
     try:
         is_folder, is_file, exists = path.is_dir(), path.is_file(), path.exists()
     except OSError as error:
@@ -57,6 +69,8 @@ def _open_file(path: Path, overrides: Overrides, options: Mapping[str, Any]) -> 
     kind = kind or by_name(path)
     if kind in ("", RAW) and start == NANO and not overrides.dtypes:
         kind = "CANN"
+    if kind == ATB:  # one file of an operation is just a tensor
+        kind = ATB_TENSOR
     return _open_foreign(path, {path: kind or RAW}, overrides, [])
 
 
@@ -74,11 +88,12 @@ def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -
         return dump
 
     def left_out(read: Container[Path]) -> list[str]:
-        rest = (path for path in sure if path not in read and path.name not in COMPANIONS)
+        rest = (path for path in sure if path not in read and not is_companion(path))
         return [path.relative_to(root).as_posix() for path in rest]
 
     problems: list[str] = []
-    sure = dict.fromkeys(folders.walk(root, problems, skip=["dump_tensor_data"]), "")
+    paths = folders.walk(root, problems, ["dump_tensor_data"], overrides.follow_links)
+    sure = dict.fromkeys(paths, "")
     for path in sure:
         with contextlib.suppress(AdumpError):  # if it is named like a dump, its reader reports it
             sure[path] = by_content(path)
@@ -97,7 +112,7 @@ def _open_folder(root: Path, overrides: Overrides, options: Mapping[str, Any]) -
         raise AdumpError(f"{root} holds no dump that adump can read{why}")
     files = {path: kind for path, kind in likely.items() if kind in family}
     dump = _open_foreign(root, files, overrides, problems)
-    dump.left_out = left_out(files)
+    dump.left_out = [*dump.left_out, *left_out(files)]
     if others := [path for path, kind in sure.items() if kind and kind not in family]:
         names = [path.relative_to(root).as_posix() for path in others[:_MOST_LISTED]]
         dump.metadata = {**dump.metadata, "files_of_other_formats": names}

@@ -1,4 +1,4 @@
-"""The user's --dtype, --shape and --axes, for tensors whose files do not record them."""
+"""What the user says of a source: --dtype, --shape, --axes and --follow-links."""
 
 import math
 import re
@@ -35,10 +35,15 @@ class Overrides:
     dtypes: Mapping[str, str]
     shapes: Mapping[str, Shape]
     axes: Mapping[str, tuple[str, ...]]
+    follow_links: bool = False
 
     @classmethod
-    def parse(cls, dtype: Any = None, shape: Any = None, axes: Any = None) -> "Overrides":
-        return cls(_by_key(dtype, _dtype), _by_key(shape, _shape), _by_key(axes, _axes))
+    def parse(
+        cls, dtype: Any = None, shape: Any = None, axes: Any = None, follow_links: bool = False
+    ) -> "Overrides":
+        return cls(
+            _by_key(dtype, _dtype), _by_key(shape, _shape), _by_key(axes, _axes), follow_links
+        )
 
     def dtype(self, key: str) -> str | None:
         return self.dtypes.get(key, self.dtypes.get(ANY))

@@ -143,6 +143,14 @@ def prefixed_header(file: InputFile, kind: str) -> bytes:
     return file.read(8, length)
 
 
+def small_file(path: Path) -> bytes:
+    """All of a file that only describes others, and so has no reason to be large."""
+    with opened(path) as file:
+        if file.size > MAX_RECORD_BYTES:
+            raise AdumpError(f"{path} is past adump's limit of {MAX_RECORD_BYTES >> 20} MiB")
+        return file.read(0, file.size)
+
+
 def checked_shape(lengths: Sequence[Any], owner: object) -> Shape:
     if len(lengths) > MAX_RANK:
         raise AdumpError(f"{owner} has {len(lengths)} axes, past adump's limit of {MAX_RANK}")

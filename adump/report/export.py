@@ -1,7 +1,6 @@
 """Tensors as files for other tools. Every writer streams, so a tensor may be larger than memory."""
 
 import json
-import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +16,7 @@ from adump.model.dtypes import DType
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
-from adump.readers.arrays import safetensors
+from adump.readers.arrays import exported, safetensors
 from adump.storage.outputs import check_output, new_file
 
 Entries = Mapping[str, tuple[Operator, Tensor]]
@@ -26,18 +25,15 @@ Entries = Mapping[str, tuple[Operator, Tensor]]
 _SAFETENSORS = {
     name: code for code, name in safetensors.DTYPES.items() if not name.endswith(("fnuz", "fnu"))
 }
-_LONGEST_NAME = 80  # characters of an operator's name that go into a key
 
 
 def entries(ops: Iterable[Operator], choose: Callable[[Operator], Iterable[Tensor]]) -> Entries:
     """The tensors that have data, each under a key that is safe as a file name."""
     found = {}
     for op in ops:
-        name = re.sub(r"[^\w-]+", "_", op.name, flags=re.ASCII)[-_LONGEST_NAME:]
         for tensor in choose(op):
-            after = "_after" if tensor in op.changed_inputs else ""
             if tensor.has_data:
-                found[f"{op.index}_{name}.{tensor.type.word}{tensor.index}{after}"] = op, tensor
+                found[exported.key_of(op, tensor)] = op, tensor
     return found
 
 

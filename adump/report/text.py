@@ -64,7 +64,8 @@ def source_words(options: Mapping[str, Any]) -> list[str]:
         return str(getattr(value, "__name__", value))
 
     given = (name for name in ("dtype", "shape", "axes") if options.get(name) is not None)
-    return [part for name in given for part in (f"--{name}", word(options[name]))]
+    words = [part for name in given for part in (f"--{name}", word(options[name]))]
+    return [*words, "--follow-links"] if options.get("follow_links") else words
 
 
 def free_name(stem: str) -> str:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import struct
@@ -101,6 +102,11 @@ def test_a_payload_too_small_for_its_shape_is_damage():
         ("exception_info.7.2.20261201093000123", Task(NO_ID, 2, 7), "failed"),
         ("Add.n.2.20261201093000123", Task(NO_ID, 2, NO_ID), "failed"),
         (f"extra-info/data-dump/3/Add.n.2.{TIME}", Task(3, 2, NO_ID), "failed"),
+        (f"Add.n.5.2.7.{TIME}", Task(NO_ID, 2, 7), "ok"),
+        (f"Add.n.5.2.7.{TIME}.FFTSPLUS.9.3.4", Task(4, 2, 7, 9), "ok"),
+        ("kernel.7.2.1.30.20261201093000123", Task(NO_ID, 2, 7), "failed"),
+        (f"exception_info.7.2.1.30.{TIME}", Task(NO_ID, 2, 7), "failed"),
+        (f"kernel.custom.{TIME}", None, "failed"),
         ("renamed.bin", None, "ok"),
     ],
 )
@@ -122,6 +128,11 @@ def test_file_names(name, task, status):
         ("dump/rank_9/20261201093000/1/net/4/3", 9, 1, 3),
         ("dump/rank_9/net/4/3", 9, NO_ID, 3),
         ("dump/1/net/4/3", 1, 1, 3),
+        ("dump/worldsize2_global_rank9/20261201093000/1/net/4/3", 9, 1, 3),
+        ("dump/worldsize2_global_rank9/net/4/3", 9, NO_ID, 3),
+        ("dump/step5/rank9/20261201093000/1/net/4/0", 9, 1, 5),
+        ("dump/rank_9/step5/20261201093000/1", 9, 1, 5),
+        ("dump/step5/proc77", None, NO_ID, 5),
         ("dump/elsewhere", None, NO_ID, 0),
     ],
 )
@@ -129,6 +140,77 @@ def test_folders_give_rank_device_and_step(folder, rank, device, step):
     write(Path(folder) / file_name(), [X])
     for op in (only("dump"), only(folder)):
         assert (op.rank, op.task.device_id, op.step) == (rank, device, step)
+
+
+def test_a_step_folder_far_above_what_was_opened_is_the_users():
+    write("step5" / RUN / "1/net/4/3" / file_name(), [X])
+    assert (only("step5/dump").step, only(".").step) == (3, 5)
+
+
+def test_an_acl_graph_operator_may_have_a_number_for_a_name():
+    op = only(write(f"Add.12.5.2.7.{TIME}", [X], name="12"))
+    assert (op.status, op.task, op.additional_info) == (
+        "ok",
+        Task(NO_ID, 2, 7),
+        {"dump_number": "5"},
+    )
+
+
+def test_a_callbacks_header_has_no_version():
+    write("dump/kernel.7.2.1.30.20261201093000123", [X], version=None)
+    np.save("dump/kernel.input.0.npy", X)
+    np.testing.assert_array_equal(only("dump").inputs[0], X)
+
+
+@pytest.mark.parametrize(("number", "c0"), [(50, 16), (51, 32), (52, 2), (53, 4), (54, 8)])
+def test_fractal_nz_with_a_fixed_c0(number, c0):
+    matrix = np.arange(17 * 35, dtype=np.int16).reshape(17, 35)
+    op = only(write(file_name(), [cann.laid_out(matrix, "FRACTAL_NZ", c0=c0, format=number)]))
+    np.testing.assert_array_equal(op.inputs[0], matrix)
+
+
+def with_a_null_address():
+    inputs = [tensor(X, address=64), tensor(X, data=b""), tensor(X + 2, address=128)]
+    return write(file_name(), inputs, [tensor(X + 3, address=192)], workspaces=[b"work"])
+
+
+def test_a_tensor_with_a_null_address_has_no_bytes():
+    op = only(with_a_null_address())
+    assert (op.damage, op.inputs[1].has_data, op.inputs[1].shape) == ("", False, (2, 3))
+    np.testing.assert_array_equal([op.inputs[0], op.inputs[2], op.outputs[0]], [X, X + 2, X + 3])
+    assert op.workspaces[0].numpy().tobytes() == b"work"
+
+
+def test_nothing_after_a_null_address_is_read_from_a_cut_file():
+    os.truncate(path := with_a_null_address(), path.stat().st_size - 1)
+    op = only(path)
+    assert [t.has_data for t in op.tensors] == [True, False, False, False, False]
+    assert "cut short" in op.damage
+
+
+def test_bytes_that_the_header_does_not_list_are_damage():
+    op = only(write(file_name(), [X, tensor(X, size=0)]))
+    assert "24 bytes follow the tensors that its header lists" in op.damage
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ("1.23457E+18,{}", "a spreadsheet has rewritten its numbers, as in '1.23457E+18'"),
+        ("1,23457E+18;{}", "a spreadsheet has rewritten"),
+        ("1234567890123450000,{}", "may have rounded it"),
+        ("1234567890123456789,{0}\n1234567890123456789,X{0}", "several names"),
+        ("1234567890123456789,Add.op", "not a name that CANN writes"),
+    ],
+)
+def test_a_mapping_that_lost_a_name_is_reported(rows, words):
+    write("dump/1234567890123456789", [X])
+    Path("dump/mapping.csv").write_text(rows.format(file_name()))
+    dump = adump.open("dump")
+    (problem,) = dump.problems
+    assert "mapping.csv" in problem
+    assert words in problem
+    np.testing.assert_array_equal(dump.ops[0].inputs[0], X)
 
 
 def test_operators_are_ordered_by_device_step_and_time():
@@ -224,7 +306,7 @@ def test_listing_reads_no_payload_and_keeps_no_file_open(monkeypatch):
 
 @pytest.fixture
 def crash():
-    """An exception dump made from kernel arguments, whose first input is written last."""
+    """An exception dump made from kernel arguments, whose first input has no shape."""
     inputs = [tensor(b"late", input_type=1), tensor(X.tobytes(), shape=(2, 3))]
     outputs = [tensor(X.astype("float16").tobytes())]
     path = f"extra-info/data-dump/1/exception_info.7.2.{TIME}"
@@ -266,3 +348,49 @@ def test_overrides_that_do_not_fit_are_named(crash):
 def test_overrides_leave_a_data_dump_alone():
     op = only(write(file_name(), [X]), dtype="int8,input0=int16", shape="6,input0=3x2")
     np.testing.assert_array_equal(op.inputs[0], X, strict=True)
+
+
+def describe_kernel(name, inputs, outputs=()):
+    def listed(entry):
+        return (
+            {"index": entry[0], "dtype": entry[1]}
+            if isinstance(entry, tuple)
+            else entry and [*map(listed, entry)]
+        )
+
+    about = {"supportInfo": {"inputs": listed(inputs), "outputs": listed(list(outputs))}}
+    Path(f"extra-info/data-dump/1/{name}.json").write_text(json.dumps(about))
+
+
+def test_the_kernels_json_gives_dtypes(crash):
+    describe_kernel("add", [(0, "int32"), None, [(2, "float")]], [(0, "float16")])
+    for op in (only("extra-info"), only(crash)):
+        assert [t.signature for t in op.tensors[:3]] == [
+            "int32 [1]",
+            "float32 [2, 3]",
+            "float16 [6]",
+        ]
+        np.testing.assert_array_equal(op.inputs[1], X)
+    assert only(crash, dtype="input0=uint8").inputs[0].signature == "uint8 [4]"
+    assert not adump.open("extra-info").left_out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [((1, 3), ["int32", "float32"]), ((0, 0), ["bytes", "bytes"])],
+)
+def test_a_null_argument_shifts_no_dtype(crash, arguments, expected):
+    inputs = [tensor(X.tobytes(), input_type=2, arg_index=at) for at in arguments]
+    write(crash, [*inputs, tensor(b"tile", input_type=7, arg_index=9)])
+    describe_kernel("add", [(0, "int32"), (1, "int8"), (2, "float32")])
+    assert [t.dtype_name for t in only(crash).inputs] == [*expected, "bytes"]
+
+
+def test_only_its_own_kernels_json_counts_and_only_where_it_fits(crash):
+    describe_kernel("add", [(0, "int32"), (1, "float16")])
+    describe_kernel("add_v2", [(0, "uint32"), (1, "float32")])
+    assert only(crash).inputs[0].dtype_name == "bytes"
+    assert "add.json or add_v2.json" in only(crash).notes[0]
+    for kernel, expected in (("add", ["int32", "bytes"]), ("add_v2", ["uint32", "float32"])):
+        crash = crash.rename(crash.with_name(f"{kernel}.7.2.0.1.{TIME}"))
+        assert [t.dtype_name for t in only(crash).inputs] == expected

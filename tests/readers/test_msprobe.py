@@ -196,3 +196,61 @@ def test_json_as_windows_saves_it():
     ours, original = adump.open("dump"), adump.open(REAL / "md5")
     assert ours.to_frame().equals(original.to_frame())
     assert [op.call_site for op in ours.ops] == [op.call_site for op in original.ops]
+
+
+def verdicts(actual, expected):
+    return [str(op.verdict) for op in adump.diff(actual, expected).ops]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [
+        ("0x00000000000000a1", "0x00000000000000a1", "match"),
+        ("0x00000000000000a1", "0x00000000000000a2", "fault"),
+        ("0x0000000000000000", "0x0000000000000000", "unchecked"),  # as ones and twos both give
+        ("0x000000a1", "000000a100", "unchecked"),  # against a CRC
+        (0.5, 0.25, "fault"),
+    ],
+)
+def test_xor_mode(ours, theirs, verdict):
+    for folder, md5 in (("a", ours), ("b", theirs)):
+        write({"Torch.f.0.forward": {"output": [described(md5=md5)]}}, folder)
+    assert verdicts("a", "b") == [verdict]
+    assert any("XOR" in note for note in adump.diff("a", "b").notes) == (verdict == "match")
+
+
+@pytest.mark.parametrize(
+    ("fields", "damaged"),
+    [({"Max": None}, False), ({"Max": 1.0}, True), ({"dtype": "torch.float8_e5m2"}, True)],
+)
+def test_a_fractal_nz_tensor_has_no_file_by_design(fields, damaged):
+    one_output(data_name="a.pt", **fields)
+    (op,) = adump.open("dump").ops
+    assert (bool(op.damage), op.outputs[0].has_data) == (damaged, False)
+
+
+@pytest.mark.parametrize("with_functions", [False, True])
+@pytest.mark.parametrize(("conv", "relu"), [(2, 2), (1, 2)])
+def test_an_in_place_module_is_not_changed_source_data(with_functions, conv, relu):
+    def call(before, after):
+        return {"input_args": [before], "output": [after]}
+
+    first, inner, outer = (f"Module.{name}.forward.0" for name in ("c.Conv", "s.0.ReLU", "s.Seq"))
+    for folder, highs in (("a", (conv, relu)), ("b", (1, 1))):
+        x, y, z = (
+            described(Max=9, Min=-9),
+            described(Max=highs[0], Min=-1),
+            described(Max=highs[1], Min=0),
+        )
+        function = {"Torch.relu_.0.forward": call(y, z)} if with_functions else {}
+        calls = {
+            first: call(x, y),
+            **function,
+            inner: call(z, z),
+            outer: call(z, described(Max=highs[1])),
+        }
+        write(calls, folder, construct={"Torch.relu_.0.forward": inner, inner: outer})
+    result = adump.diff("a", "b")
+    culprit = first if conv == 2 else "Torch.relu_.0.forward" if with_functions else inner
+    assert [op.name for op in result.faults] == [culprit]
+    assert not any("source data" in text for op in result.ops for text in (op.reason, *op.notes))

@@ -106,3 +106,23 @@ def test_a_tree_of_statistics():
         (folder / "mapping.csv").write_text(f"77.csv,{file_name('long')}.csv\n")
     found = [(op.name, op.rank, op.step) for op in adump.open("dump").ops]
     assert found == [("long", 3, 0), ("long", 3, 1)]
+
+
+def test_rows_as_an_npu_writes_them():
+    (op,) = read(
+        "Input/Output,Index,Data Size,Data Type,Format,Shape,Count,Max Value,Nan Count\n"
+        "Input,0,12,-,ND,2x3,6,inf,1\n"
+        "Input,1,0,DT_FLOAT,ND,0x3,0,inf,1\n"
+        "Input,2,0,DT_FLOAT,ND,-,0,inf,1\n"
+        "Input,3,6,DT_BOOL,ND,2x3,NA,NA\n"
+        "Input,4,6,-,ND,2x3,6,NA,NA\n"
+    ).ops
+    assert [t.dtype_name for t in op.inputs] == ["bfloat16", "float32", "float32", "bool", "bytes"]
+    assert [t.statistics() for t in op.inputs] == [Statistics(max=math.inf, nan=1), *[None] * 4]
+
+
+def test_an_empty_tensors_stale_figures_make_no_fault(cli):
+    for name, stale in (("a.csv", 1), ("b.csv", 9)):
+        header = "Op Name,IO,Slot,Data Type,Shape,Max Value"
+        Path(name).write_text(f"{header}\nwhere,output,0,float32,0x3,{stale}\n")
+    assert cli("diff", "a.csv", "b.csv").code == 0

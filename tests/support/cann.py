@@ -79,26 +79,37 @@ def tensor(data, /, **fields):
 def _entry(t, numbers):
     values = t.get("dtype"), t.get("format"), dims(t.get("shape")), t["size"]
     values += dims(t.get("original")), t.get("groups"), t.get("inline")
+    values += t.get("address"), t.get("arg_index")
     return b"".join(map(field, numbers, values))
 
 
-def encode(inputs=(), outputs=(), *, name="", buffers=(), workspaces=(), attrs=None, message=""):
+def encode(
+    inputs=(),
+    outputs=(),
+    *,
+    name="",
+    buffers=(),
+    workspaces=(),
+    attrs=None,
+    message="",
+    version="2.0",
+):
     inputs, outputs = (
         [t if isinstance(t, dict) else tensor(t) for t in group] for group in (inputs, outputs)
     )
-    header = field(1, "2.0")
+    header = field(1, version)
     for t in outputs:
         origin = field(1, "origin") + field(4, t["origin"]) if "origin" in t else None
-        header += field(3, _entry(t, (1, 2, 3, 6, 7, 8, 5)) + field(4, origin))
+        ranges = b"".join(field(10, field(1, a) + field(2, b)) for a, b in t.get("ranges", ()))
+        header += field(3, _entry(t, (1, 2, 3, 6, 7, 8, 5, 9, 12)) + field(4, origin) + ranges)
     for t in inputs:
-        header += field(4, _entry(t, (1, 2, 3, 5, 6, 7, 4)) + field(11, t.get("input_type")))
+        header += field(4, _entry(t, (1, 2, 3, 5, 6, 7, 4, 8, 10)) + field(11, t.get("input_type")))
     header += b"".join(field(5, field(3, len(data))) for data in buffers) + field(6, name or None)
     header += b"".join(field(7, field(1, k) + field(2, v)) for k, v in (attrs or {}).items())
     header += b"".join(field(8, field(3, len(data))) for data in workspaces)
     header += field(9, message or None)
-    early = [t["data"] for t in [*inputs, *outputs] if not t.get("input_type")]
-    late = [t["data"] for t in inputs if t.get("input_type")]
-    return b"".join([struct.pack("<Q", len(header)), header, *early, *buffers, *workspaces, *late])
+    data = [t["data"] for t in [*inputs, *outputs]]
+    return b"".join([struct.pack("<Q", len(header)), header, *data, *buffers, *workspaces])
 
 
 def write(path, *groups, **parts):

@@ -18,12 +18,13 @@ from adump.analysis.compare.tolerance import (
 )
 from adump.analysis.compare.totals import Element, Totals, add_up
 from adump.kernels.bounds.survey import scale_finding
-from adump.model import dtypes
+from adump.model import digests, dtypes
 from adump.model.dtypes import Precision
 from adump.model.errors import AdumpError, Caveat, warn
 from adump.model.tensor import Tensor
 
 TOO_LOOSE = Caveat("an all-zero output would have passed this tolerance too")
+ONLY_XOR = Caveat("only XOR checksums were compared, which miss reordered or paired changes")
 ONLY_STATISTICS = Caveat(
     "only statistics were compared: swapped, shifted or a few wrong values pass too"
 )
@@ -154,11 +155,13 @@ def compare_tensors(
         reason = f"shape mismatch: {list(actual.shape)}, expected {list(expected.shape)}"
         return Comparison(False, Basis.STRUCTURE, size, reason)
     both = actual.has_data and expected.has_data
-    if both and not size:
+    if not size:
         return replace(_equal(Basis.VALUES, size), notes=(EMPTY,))
     if not both:
         actual, expected = (replace(t, digest=t.content_digest()) for t in (actual, expected))
     if actual.same_content(expected) and not (metrics and both):
+        if actual.digest.startswith(digests.XOR) and actual.shape:
+            return _equal_xor(actual)
         return _equal(Basis.DIGEST, size)
     if not both:
         return _without_data(actual, expected, override, declared)
@@ -181,6 +184,14 @@ def _equal(basis: Basis, size: int) -> Comparison:
         max_ulp=0,
         ratio=0.0,
     )
+
+
+def _equal_xor(actual: Tensor) -> Comparison:
+    """Words cancel in pairs, so any constant tensor may have a checksum of zero."""
+    if not actual.digest.removeprefix(digests.XOR).strip("0"):
+        reason = "both XOR checksums are zero, which proves nothing; dump in md5 mode"
+        return Comparison(False, Basis.NOTHING, actual.size, reason)
+    return replace(_equal(Basis.DIGEST, actual.size), notes=(ONLY_XOR,))
 
 
 def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comparison:

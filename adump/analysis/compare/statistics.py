@@ -6,7 +6,7 @@ from adump.analysis.compare.tolerance import Override
 from adump.kernels.bounds import tolerances
 from adump.model.dtypes import Precision
 from adump.model.records import Statistics
-from adump.model.tensor import Tensor
+from adump.model.tensor import RESOLUTION, Tensor
 
 # Other tools print their statistics with about six digits.
 _PRINTED = 1e-5
@@ -22,6 +22,8 @@ def statistic_gaps(
         return None
     rtol, share = tolerances.default_tolerance(precision) if precision else (0.0, 0.0)
     rtol = override.rtol if precision and override.rtol is not None else rtol
+    steps = (tensor.attrs.get(RESOLUTION) for tensor in (actual, expected))
+    printed = max((step for step in steps if isinstance(step, float)), default=0.0)
     gaps = []
     for name in ("nan", "posinf", "neginf", "min", "max", "mean", "norm"):
         a, e = getattr(ours, name), getattr(theirs, name)
@@ -39,7 +41,7 @@ def statistic_gaps(
         counts = name in ("nan", "posinf", "neginf") or (not precision and name in ("min", "max"))
         scale = _scale(theirs, name, expected.size)
         atol = override.atol if precision and override.atol is not None else share * scale
-        allowed = 0 if counts else max(rtol, _PRINTED) * abs(e) + atol
+        allowed = 0 if counts else max(rtol, _PRINTED) * abs(e) + atol + printed
         gap = abs(a - e)
         size = max(abs(e), scale)
         gaps.append((name, a, e, _over(gap, size), _over(gap, allowed)))

@@ -15,7 +15,7 @@ from adump.kernels.expected import operator_precision
 from adump.model import dtypes, values
 from adump.model.flow import Trace
 from adump.model.operator import ARRAY, Operator
-from adump.model.tensor import Tensor
+from adump.model.tensor import OVERWRITTEN, Tensor
 
 
 def differing_inputs(
@@ -25,6 +25,8 @@ def differing_inputs(
     inputs = op.inputs if op.type == partner.type else op.inputs[:1]
     precision = operator_precision(op)
     for ours, theirs in zip(inputs, partner.inputs, strict=False):
+        if ours.attrs.get(OVERWRITTEN) or theirs.attrs.get(OVERWRITTEN):
+            continue  # it holds a result, and not what the operator was given
         pair = TensorPair(ours.label, ours, theirs, override, precision)
         found = known.get(pair.key())
         found = pair.result().comparison if found is None else found

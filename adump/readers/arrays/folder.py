@@ -13,8 +13,9 @@ from adump.model.sources import Source
 from adump.model.tensor import Tensor
 from adump.model.traits import Traits
 from adump.readers import payloads
-from adump.readers.arrays import npy
-from adump.readers.formats import RAW
+from adump.readers.arrays import exported, npy
+from adump.readers.atb import tensors as atb
+from adump.readers.formats import ATB_TENSOR, RAW
 from adump.readers.overrides import Overrides, fit_shape
 
 # msaccucmp's name for a reference file: operator, output index, microseconds since the epoch.
@@ -36,12 +37,22 @@ def open_arrays(
         place = path.name if path == root else path.relative_to(root).as_posix()
         name = place.removesuffix(path.suffix)
         try:
-            if kind not in ("npy", RAW):
+            if kind not in ("npy", RAW, ATB_TENSOR):
                 prefix = "" if path == root else f"{name}/"
                 members = _members(path, kind, overrides, problems)
                 named += ((prefix + key, [tensor]) for key, tensor in members.items())
                 continue
-            if kind == RAW:
+            if kind == ATB_TENSOR:
+                tensor = atb.read_tensor(
+                    path, root if path != root else None, overrides.follow_links
+                )
+            elif (
+                kind == RAW
+                and (described := exported.DESCRIBED.fullmatch(name))
+                and name not in overrides.dtypes
+            ):
+                name, tensor = described["key"], _raw(path, *exported.dtype_and_shape(described))
+            elif kind == RAW:
                 tensor = _raw(path, overrides.dtype(name), overrides.shape(name))
                 if overrides.shape(name) is None:
                     shapeless.add(tensor.source)

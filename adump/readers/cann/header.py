@@ -19,6 +19,7 @@ _MOST_TENSORS = 1 << 16
 # enums as integers, so that bad UTF-8 or a newer CANN's values do not make the header unreadable.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Shape": {"dim": (1, ["uint64"])},
+    "Range": {"dim_start": (1, "uint64"), "dim_end": (2, "uint64")},
     "Origin": {"name": (1, "bytes"), "output_index": (2, "uint32"), "format": (4, "int32")},
     "Output": {
         "data_type": (1, "int32"),
@@ -30,6 +31,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "original_shape": (7, "Shape"),
         "sub_format": (8, "int32"),
         "address": (9, "uint64"),
+        "dim_range": (10, ["Range"]),
+        "arg_index": (12, "uint32"),
     },
     "Input": {
         "data_type": (1, "int32"),
@@ -40,6 +43,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "original_shape": (6, "Shape"),
         "sub_format": (7, "int32"),
         "address": (8, "uint64"),
+        "arg_index": (10, "uint32"),
         "input_type": (11, "uint32"),
     },
     "Scratch": {"data": (2, "bytes"), "size": (3, "uint64")},

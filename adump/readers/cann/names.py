@@ -1,38 +1,50 @@
 """Parsing CANN's file and folder names, which hold facts that the files themselves lack."""
 
-import csv
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from adump.model.errors import AdumpError
-from adump.model.limits import MAX_RECORD_BYTES
 from adump.model.records import NO_ID
-from adump.readers.folders import is_inside
-from adump.readers.payloads import opened, parsing
 
 NANO = b"\x5a" * 4  # the signature of CANN's "nano" format, which adump does not read
 EXCEPTION_TYPE = "exception_info"
 OVERFLOW_TYPE = "Opdebug"
+SLICE_SUFFIX = re.compile(
+    "_lxslice([0-9]{1,10})"
+)  # in the names of slices that are nodes of their own
 
 _ID = "[0-9]{1,10}"
 _TIME = "(?P<time>[0-9]{16,17})"
-_FORMS = [
+_OPERATOR = r"(?P<type>[^.]+)\.(?P<name>[^.]*)"
+_SLICE = rf"\.({_ID}|FFTSPLUS)\.(?P<context>{_ID})\.(?P<thread>{_ID})\.(?P<device>{_ID})"
+_EXCEPTION_FORMS = [
     re.compile(form, re.DOTALL)
     for form in (
         rf"(?P<type>{EXCEPTION_TYPE})\.(?P<stream>{_ID})\.(?P<task>{_ID})\.{_TIME}",
-        rf"(?P<type>[^.]+)\.(?P<name>[^.]*)\.(?P<task>{_ID})(\.(?P<stream>{_ID}))?\.{_TIME}",
-        rf"(?P<type>[^.]+)\.(?P<name>[^.]*)\.(?P<task>{_ID})\.(?P<stream>{_ID})\.{_TIME}"
-        rf"\.{_ID}\.(?P<context>{_ID})\.(?P<thread>{_ID})\.(?P<device>{_ID})",
+        rf"(?P<type>(?P<name>[^.]+))\.(?P<stream>{_ID})\.(?P<task>{_ID})"
+        rf"\.(?P<core_type>{_ID})\.(?P<core_id>{_ID})\.{_TIME}",
+        rf"(?P<type>(?P<name>.+))\.custom\.{_TIME}",
     )
 ]
+_DATA_FORMS = [
+    re.compile(form, re.DOTALL)
+    for form in (
+        rf"{_OPERATOR}\.(?P<task>{_ID})\.{_TIME}({_SLICE})?",
+        rf"{_OPERATOR}(\.(?P<dump_number>[0-9]{{1,20}}))?\.(?P<task>{_ID})\.(?P<stream>{_ID})"
+        rf"\.{_TIME}({_SLICE})?",
+    )
+]
+_DETAILS = ("dump_number", "core_type", "core_id")
+_RANK = rf"(?:worldsize{_ID}_global_)?rank_?"
 _EXCEPTION_FOLDER = re.compile(rf"/extra-info/data-dump(/(?P<device>{_ID}))?$")
-_RANK_FOLDER = re.compile(rf".*/rank_?(?P<rank>{_ID})(?=/|$)", re.DOTALL)
+_RANK_FOLDER = re.compile(rf".*/{_RANK}(?P<rank>{_ID})(?=/|$)", re.DOTALL)
+_STEP_FOLDER = re.compile(rf"step_?({_ID})")
+_PROCESS_FOLDER = re.compile(rf"({_RANK}|proc)[0-9]*")
 # Any of model name, model id and step may be missing. A name and one number are name and id.
 _STEP = rf"((/[^/]+)?/{_ID})?/(?P<step>{_ID})|(/[^/]+){{0,2}}"
 _RUN_FOLDER = re.compile(rf"/(?P<run>[0-9]{{14}})/(?P<device>{_ID})({_STEP})$")
-_BARE_FOLDER = re.compile(rf"/((?P<device>{_ID})|rank_?{_ID})/[^/]+/{_ID}/(?P<step>{_ID})$")
+_BARE_FOLDER = re.compile(rf"/((?P<device>{_ID})|{_RANK}{_ID})/[^/]+/{_ID}/(?P<step>{_ID})$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +57,17 @@ class FileName:
     thread: int = NO_ID
     device: int = NO_ID
     time: int = 0  # microseconds since the epoch, or a date of 17 digits
+    from_exception: bool = False  # only exception dumps have names of its form
+    details: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def is_exception(self) -> bool:
+        return self.from_exception or self.is_dated
+
+    @property
+    def slice_number(self) -> int:
+        """Which of an FFTS+ operator's slices this is."""
+        return int(match[1]) if (match := SLICE_SUFFIX.search(self.name)) else self.thread
 
     @property
     def is_dated(self) -> bool:
@@ -68,17 +91,26 @@ def is_number(name: str) -> bool:
     return name.isascii() and name.isdigit()
 
 
-def parse_name(name: str) -> FileName | None:
-    match = next(filter(None, (form.fullmatch(name) for form in _FORMS)), None)
-    if match is None:
-        return None
-    parts = match.groupdict()
-    keys = ("task", "stream", "context", "thread", "device")
-    ids = {key: _id(parts.get(key)) for key in keys}
-    return FileName(parts["type"], parts.get("name", ""), **ids, time=int(parts["time"]))
+def parse_name(name: str, op_name: str = "") -> FileName | None:
+    """`op_name` is the header's. It tells a number that is an operator's name from a stream's."""
+    is_data = bool(op_name) and name.split(".")[1:2] == [op_name]
+    for form in _DATA_FORMS if is_data else _EXCEPTION_FORMS + _DATA_FORMS:
+        if match := form.fullmatch(name):
+            parts = match.groupdict()
+            keys = ("task", "stream", "context", "thread", "device")
+            return FileName(
+                parts["type"],
+                parts.get("name", ""),
+                **{key: _id(parts.get(key)) for key in keys},
+                time=int(parts["time"]),
+                from_exception=form in _EXCEPTION_FORMS,
+                details=tuple((key, parts[key]) for key in _DETAILS if parts.get(key)),
+            )
+    return None
 
 
-def place_of(folder: Path) -> Place:
+def place_of(folder: Path, root: Path) -> Place:
+    """`root` is what was opened: `folder`, a file in it, or a folder above it."""
     text = os.path.abspath(folder)  # noqa: PTH100 (resolving would lose the names of links)
     exceptions = _EXCEPTION_FOLDER.search(text)
     match = exceptions or _RUN_FOLDER.search(text) or _BARE_FOLDER.search(text)
@@ -86,23 +118,22 @@ def place_of(folder: Path) -> Place:
     device, above = _id(parts.get("device")), _RANK_FOLDER.match(text)
     rank = int(above["rank"]) if above else None if device == NO_ID else device
     run, step = (int(parts.get(key) or 0) for key in ("run", "step"))
-    return Place(run=run, rank=rank, device=device, step=step, exceptions=bool(exceptions))
+    outer = text[: match.start() if match else None].split("/")
+    opened = os.path.abspath(root).count("/")  # noqa: PTH100
+    return Place(run, rank, device, _outer_step(outer, opened, step), bool(exceptions))
 
 
-def read_mapping(folder: Path) -> dict[str, str]:
-    """The original names of a folder's numbered files. They are only parsed, never opened."""
-    path = folder / "mapping.csv"
-    if not is_inside(path, folder):
-        return {}
-    with opened(path) as file:
-        if file.size > MAX_RECORD_BYTES:
-            raise AdumpError(f"{path} is past adump's limit of {MAX_RECORD_BYTES >> 20} MiB")
-        text = file.read(0, file.size).decode("utf-8-sig", "replace")
-    first = re.search(r'(?:^|[\r\n]) *"?[0-9]+(?:\.csv)?"? *([,;\t|])', text)
-    separator = first[1] if first else ","
-    with parsing(path, "a CSV file"):
-        rows = list(csv.reader(text.splitlines(), delimiter=separator, skipinitialspace=True))
-    return {row[0].strip(): separator.join(row[1:]).strip(f" {separator}") for row in rows if row}
+def _outer_step(folders: list[str], opened: int, default: int) -> int:
+    """The number of a `stepN` folder that stands right above CANN's own, or in what was opened.
+
+    One further up is the user's, and says nothing about these files.
+    """
+    adjacent = True
+    for depth, folder in reversed(list(enumerate(folders))):
+        if (match := _STEP_FOLDER.fullmatch(folder)) and (adjacent or depth >= opened):
+            return int(match[1])
+        adjacent &= bool(_PROCESS_FOLDER.fullmatch(folder))
+    return default
 
 
 def _id(digits: str | None) -> int:

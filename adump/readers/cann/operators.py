@@ -1,48 +1,33 @@
-"""One CANN dump file, of data or of an exception, as an operator."""
+"""A CANN dump file, of data or of an exception, or the files of FFTS+ slices, as an operator."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from adump.model import dtypes
-from adump.model.blocks import Shape
-from adump.model.dtypes import Array
-from adump.model.errors import AdumpError
-from adump.model.limits import MAX_RANK
+from adump.model.blocks import box_shape
+from adump.model.errors import DamageError
 from adump.model.operator import Operator
-from adump.model.records import NO_ID, ExceptionInfo, Layout, Status, Task, TensorType
+from adump.model.records import NO_ID, ExceptionInfo, Status, Task, TensorType
 from adump.model.tensor import Tensor
 from adump.readers import payloads
-from adump.readers.cann import types as cann_types
+from adump.readers.cann import slices
 from adump.readers.cann.header import FileHeader, read_header, text
-from adump.readers.cann.names import EXCEPTION_TYPE, FileName, Place
+from adump.readers.cann.kernel_json import Kernel
+from adump.readers.cann.names import SLICE_SUFFIX, FileName, Place
+from adump.readers.cann.slices import Cuts, Piece
+from adump.readers.cann.tensors import Payload, TensorReader, payloads_of, with_format
 from adump.readers.layouts import to_logical
-from adump.readers.overrides import ANY, AXIS_ORDERS, Overrides, fit_shape
-from adump.readers.payloads import Read
-
-_UNTYPED_INPUT = 1
+from adump.readers.overrides import ANY, Overrides
 
 
 @dataclass(frozen=True, slots=True)
-class Payload:
-    """One tensor's entry in the header, and its bytes."""
-
-    type: TensorType
-    index: int
-    name: str
-    fields: Any
-    read: Read
-    size: int
-    present: int  # how many of its bytes the file still has
-
-    @property
-    def key(self) -> str:
-        return f"{self.type.word}{self.index}"
+class DumpFile:
+    path: Path
+    name: FileName
+    place: Place
+    kernels: Sequence[Kernel] = ()  # those that an exception dump may be of
 
 
 def bare_operator(name: FileName, place: Place) -> Operator:
@@ -55,6 +40,7 @@ def bare_operator(name: FileName, place: Place) -> Operator:
         step=place.step,
         rank=device if place.rank is None and device != NO_ID else place.rank,
         task=None if name.task == NO_ID else Task(device, name.task, name.stream, name.context),
+        additional_info=dict(name.details),
         start_ns=None if name.is_dated else nanoseconds(name.time),
         thread=None if name.thread == NO_ID else name.thread,
     )
@@ -64,30 +50,45 @@ def nanoseconds(microseconds: int) -> int | None:
     return microseconds * 1000 if 0 < microseconds * 1000 < 2**63 else None
 
 
-def read_operator(path: Path, name: FileName, place: Place, overrides: Overrides) -> Operator:
-    header = read_header(path)
-    message = text(header.fields.dfx_message).strip()
-    failed = bool(message) or place.exceptions or name.is_dated or name.type == EXCEPTION_TYPE
-    damage: list[str] = []
-    found = sorted(payloads_of(path, header), key=lambda payload: payload.index)
-    tensors = [
-        to_logical(_tensor(path, payload, overrides, failed, damage), payload.key, overrides.axes)
-        for payload in found
-    ]
-    op = payloads.with_tensors(bare_operator(name, place), tensors)
+def is_exception(name: FileName, place: Place, header: FileHeader) -> bool:
+    return bool(header.fields.dfx_message.strip()) or place.exceptions or name.is_exception
+
+
+def read_operator(files: Sequence[DumpFile], overrides: Overrides, alone: bool) -> Operator:
+    """The operator in one file, or in its slices' files. A slice opened `alone` is not joined."""
+    contents = [_Content(file, overrides) for file in files]
+    first, damage = contents[0], list[str]()
+    op, fields = bare_operator(files[0].name, files[0].place), first.header.fields
     op = replace(
         op,
-        name=text(header.fields.op_name) or name.name or path.name,
-        arguments={text(item.name): text(item.value) for item in header.fields.attributes},
-        start_ns=op.start_ns or nanoseconds(header.fields.dump_time),
-        damage="; ".join(damage[: payloads.MOST_DAMAGE]),
+        name=text(fields.op_name) or op.name or files[0].path.name,
+        arguments={text(item.name): text(item.value) for item in fields.attributes},
+        start_ns=op.start_ns or nanoseconds(fields.dump_time),
+        notes=first.notes,
     )
-    if not failed:
+    found = [(payload, first.pieces[slot].tensor) for slot, payload in first.payloads.items()]
+    if files[0].name.thread != NO_ID and not alone:
+        found = list(_joined(contents, damage))
+    if len(files) > 1:
+        op = replace(
+            op,
+            name=SLICE_SUFFIX.sub("", op.name),
+            thread=None,
+            arguments={key: value for key, value in op.attrs.items() if key != slices.ATTRIBUTE},
+            notes=(*op.notes, f"it is joined from {len(files)} FFTS+ slices"),
+        )
+    for content in contents:
+        if content.damage:
+            causes = "; ".join(content.damage[: payloads.MOST_DAMAGE])
+            damage.append(f"{causes} (in {content.file.path.name}; copy it again)")
+    op = payloads.with_tensors(op, [_logical(*item, overrides) for item in found])
+    op = replace(op, damage="; ".join(damage[: payloads.MOST_DAMAGE]))
+    if not first.failed:
         return op
-    notes = ["CANN writes device memory that it cannot read as zeros"]
-    if unknown := {*overrides.dtypes, *overrides.shapes} - {ANY, *(item.key for item in found)}:
+    notes = [*op.notes, "CANN writes device memory that it cannot read as zeros"]
+    if unknown := {*overrides.dtypes, *overrides.shapes} - {ANY, *(p.key for p, _ in found)}:
         notes.append(f"it has no tensor called {' or '.join(sorted(unknown))}")
-    exception = exception_of(op, "Device exception", message)
+    exception = exception_of(op, "Device exception", text(fields.dfx_message).strip())
     return replace(op, status=Status.FAILED, exception=exception, notes=tuple(notes))
 
 
@@ -97,135 +98,84 @@ def exception_of(op: Operator, kind: str, message: str) -> ExceptionInfo:
     return ExceptionInfo(**ids, thread_id=thread, type=kind, message=message)
 
 
-def payloads_of(path: Path, header: FileHeader) -> Iterator[Payload]:
-    """The tensors in file order. L1 buffers are numbered as further workspaces."""
-    fields, address = header.fields, header.end
-    inputs = [(TensorType.INPUT, index, "", item) for index, item in enumerate(fields.inputs)]
-    untyped = [item.input_type == _UNTYPED_INPUT and not item.shape.dim for item in fields.inputs]
-    scratch = TensorType.WORKSPACE
-    for role, index, name, item in (
-        *(entry for entry, late in zip(inputs, untyped, strict=True) if not late),
-        *((TensorType.OUTPUT, index, "", item) for index, item in enumerate(fields.outputs)),
-        *(
-            (scratch, len(fields.workspaces) + index, f"L1 buffer {index}", item)
-            for index, item in enumerate(fields.buffers)
-        ),
-        *((scratch, index, "", item) for index, item in enumerate(fields.workspaces)),
-        *(entry for entry, late in zip(inputs, untyped, strict=True) if late),
-    ):
-        if data := item.data:
-            yield Payload(role, index, name, item, partial(_inline, data), len(data), len(data))
-        else:
-            present = min(item.size, max(header.file_size - address, 0))
-            read = payloads.FileBytes(path, address)
-            yield Payload(role, index, name, item, read, item.size, present)
-        address += item.size
+class _Content:
+    """One file's tensors as they are stored, by role and index."""
+
+    def __init__(self, file: DumpFile, overrides: Overrides) -> None:
+        self.file, self.header = file, read_header(file.path)
+        self.failed = is_exception(file.name, file.place, self.header)
+        self.damage: list[str] = []
+        self.notes: tuple[str, ...] = ()
+        found = {(p.type, p.index): p for p in payloads_of(file.path, self.header, self.damage)}
+        self.payloads = dict(sorted(found.items()))
+        reader = TensorReader(file.path, overrides, self.failed, self._dtypes(), self.damage)
+        sliced = file.name.thread != NO_ID
+        self.cuts = Cuts.of(self.header.fields) if sliced else Cuts()
+        self.pieces = {}
+        for slot, payload in self.payloads.items():
+            box = self.cuts.box(*slot, payload.fields, file.name.thread) if sliced else None
+            tensor = reader.tensor(payload, payload.dims if box is None else box_shape(box))
+            self.pieces[slot] = Piece(tensor, box, payload.dims)
+
+    def _dtypes(self) -> dict[str, str]:
+        """The dtypes from the kernel's description, if all that it may be agree on them."""
+        offers = [kernel.dtypes(self.header) for kernel in self.file.kernels]
+        names = " or ".join(kernel.file for kernel in self.file.kernels[: payloads.MOST_DAMAGE])
+        if any(offer != offers[0] for offer in offers):
+            self.notes = (f"its kernel may be that of {names}; keep one beside it to get dtypes",)
+        elif offers and offers[0]:
+            self.notes = (f"the dtypes that it lacks are from {names}, where they fit",)
+            return offers[0]
+        return {}
 
 
-def _inline(data: bytes, start: int, stop: int) -> Array:
-    return np.frombuffer(data, np.uint8)[start:stop].copy()
+def _joined(contents: Sequence[_Content], damage: list[str]) -> Iterator[tuple[Payload, Tensor]]:
+    """The whole tensors. Pieces that make up none, as workspaces do, get further indices."""
+    first, count = contents[0], len(contents)
+    numbers = [content.file.name.slice_number for content in contents]
+    output = [c.pieces[slot] for c in contents if (slot := (TensorType.OUTPUT, 0)) in c.pieces]
+    expected = first.cuts.slice_instance_num
+    if count > 1 and not any(piece.box for piece in output):  # boxes show a gap by themselves
+        expected = max(expected, numbers[-1] + 1)
+    whole = count >= expected and all(c.pieces.keys() == first.pieces.keys() for c in contents)
+    if not whole:
+        cause = f"only {count} of its {expected}" if count < expected else "unlike"
+        damage.append(f"it has {cause} FFTS+ slices beside {first.file.path.name}; copy them all")
+    apart = []
+    for slot, payload in first.payloads.items():
+        pieces = [content.pieces[slot] for content in contents if slot in content.pieces]
+        tensor = None
+        try:
+            if whole and payload.type is not TensorType.WORKSPACE:
+                tensor = slices.join(pieces, first.cuts.axes(*slot), output)
+                _check_size(tensor, payload, count)
+        except DamageError as error:
+            damage.append(f"{pieces[0].tensor.label} in {first.file.path.name}: {error}")
+            tensor = None
+        if tensor is None and count > 1:
+            named = zip(numbers, pieces, strict=False)
+            tensor, *rest = (
+                replace(p.tensor, name=f"{payload.key} of slice {n}") for n, p in named
+            )
+            apart += [(payload, other) for other in rest]
+        yield payload, tensor or pieces[0].tensor
+    used = {role: sum(slot[0] is role for slot in first.pieces) for role in TensorType}
+    for payload, tensor in apart:
+        yield payload, replace(tensor, index=used[payload.type])
+        used[payload.type] += 1
 
 
-def _bits(read: Read, start: int, stop: int) -> Array:
-    return np.unpackbits(read(start // 8, -(-stop // 8)))[start % 8 :][: stop - start]
+def _check_size(joined: Tensor | None, payload: Payload, count: int) -> None:
+    """A slice's original shape may be the whole tensor's, and so show that one is missing."""
+    original = list(payload.fields.original_shape.dim)
+    if joined and count > 1 and original and joined.size < math.prod(original):
+        raise DamageError(f"its FFTS+ slices do not fill {original}; copy the missing files")
 
 
-def _tensor(
-    path: Path, payload: Payload, overrides: Overrides, failed: bool, damage: list[str]
-) -> Tensor:
-    label = f"{payload.type.word} {payload.index}"
-    scratch = payload.type is TensorType.WORKSPACE
-    dims: Shape = () if scratch else tuple(payload.fields.shape.dim)
-    number = 0 if scratch else payload.fields.data_type
-    stated = cann_types.DATA_TYPES.get(number, f"data type {number}")
-    dtype = "uint8" if stated == "UINT1" else cann_types.dtype_named(stated)
-    shape: Shape | None = dims if dims or number else None
-    # --dtype for this tensor overrides an exception dump. Otherwise it only supplies unknown types.
-    keys = [payload.key] if failed or dtype is None else []
-    keys += [ANY] if not number and not scratch and payload.size else []
-    given = next((overrides.dtypes[key] for key in keys if key in overrides.dtypes), None)
-    packed = stated == "UINT1" and not given
-    dtype, note = given or dtype, "UINT1, unpacked to a byte for each bit" if packed else ""
-    if dtype and (shape is None or (payload.key in keys and payload.key in overrides.shapes)):
-        shape, note = _given_shape(path, payload, dtype, overrides)
-        packed = False
-    if dtype is None or shape is None:
-        about = f"{stated} {list(dims)}" if dims else stated
-        note = f"adump cannot decode {about}, so these are its raw bytes"
-        if not number:
-            note = "" if scratch else f"the dump gives no dtype: try --dtype {payload.key}=float16"
-            note += f" (its shape is {list(dims)})" if dims else ""
-        return _read(payload, dtypes.BYTES, (payload.size,), note, damage)
-    needed = -(-math.prod(shape) // 8) if packed else payloads.byte_count(dtype, shape)
-    if not payloads.is_possible(shape) or 0 < payload.size < needed:
-        note = f"its {payload.size:,} bytes cannot hold {dtype} {list(shape)}"
-        if payload.key in overrides.dtypes and given:
-            raise AdumpError(f"{path}: {label}: {note}; check --dtype")
-        if not given:
-            damage.append(f"{label}: {note}")
-        return _read(payload, dtypes.BYTES, (payload.size,), f"{note}, so they are raw", damage)
-    tensor = _read(payload, dtype, shape, note, damage, needed, packed)
-    return tensor if scratch or shape != dims else _with_format(tensor, payload, overrides)
-
-
-def _given_shape(
-    path: Path, payload: Payload, dtype: str, overrides: Overrides
-) -> tuple[Shape, str]:
-    count = payload.size // dtypes.ITEMSIZES[dtype]
-    given = overrides.shape(payload.key)
-    if given is None:
-        return (count,), ""
-    shape = fit_shape(given, count)
-    if math.prod(shape) <= count:
-        spare = payload.size - payloads.byte_count(dtype, shape)
-        return shape, f"{spare:,} more bytes follow the shape that was given" if spare else ""
-    cause = f"its {payload.size:,} bytes cannot hold {dtype} {list(given)}"
-    if payload.key in overrides.shapes:
-        raise AdumpError(f"{path}: {payload.key}: {cause}; check --dtype and --shape")
-    return (count,), f"{cause}, so it is flat"
-
-
-def _read(
-    payload: Payload,
-    dtype: str,
-    shape: Shape,
-    note: str,
-    damage: list[str],
-    needed: int | None = None,
-    packed: bool = False,
-) -> Tensor:
-    about: dict[str, Any] = {"type": payload.type, "index": payload.index, "name": payload.name}
-    if (payload.size if needed is None else needed) <= payload.present:
-        read = partial(_bits, payload.read) if packed else payload.read
-        return payloads.dense_tensor(read, dtype, shape, note=note, **about)
-    note = "the dump has no payload for it"
-    if payload.size:
-        note = f"the file is cut short, and has {payload.present:,} of its {payload.size:,} bytes"
-        damage.append(f"{payload.type.word} {payload.index}: {note}")
-    return Tensor(dtype, shape if payloads.is_possible(shape) else (0,), note=note, **about)
-
-
-def _with_format(tensor: Tensor, payload: Payload, overrides: Overrides) -> Tensor:
-    fields = payload.fields
-    number = fields.format & 0xFF
-    name = cann_types.FORMATS.get(number, f"format {number}")
-    attrs: dict[str, Any] = {"format": name}
-    axes = ""
-    if fields.address:
-        attrs["address"] = hex(fields.address)
-    if payload.type is TensorType.OUTPUT and fields.HasField("original_op"):
-        origin = fields.original_op
-        axes = cann_types.FORMATS.get(origin.format & 0xFF, "")
-        if origin.name:
-            attrs |= {"original_op": text(origin.name), "original_output": origin.output_index}
-    # A missing format decodes as NCHW, so NCHW proves nothing, and the user's --axes overrides it.
-    if axes not in AXIS_ORDERS or (axes == "NCHW" and ANY in overrides.axes):
-        axes = ""
-    logical = tuple(fields.original_shape.dim)
-    logical = logical if len(logical) <= MAX_RANK and payloads.is_possible(logical) else ()
-    reordered = len(logical) == len(name) and sorted(logical) == sorted(tensor.shape)
-    reordered &= logical != tensor.shape or (axes not in ("", name) and "NCHW" not in (axes, name))
-    if name in cann_types.PLAIN_FORMATS or (name in AXIS_ORDERS and not reordered):
-        return replace(tensor, attrs=attrs)
-    groups = max(fields.sub_format or fields.format >> 8 & 0xFFFF, 1)
-    return replace(tensor, attrs=attrs, layout=Layout(name, logical, axes, groups))
+def _logical(payload: Payload, tensor: Tensor, overrides: Overrides) -> Tensor:
+    reshaped = payload.key in overrides.shapes or not payload.dims
+    if payload.type is TensorType.WORKSPACE or tensor.dtype_name == dtypes.BYTES:
+        return tensor
+    if reshaped and tensor.shape != payload.dims:
+        return tensor
+    return to_logical(with_format(tensor, payload, overrides), payload.key, overrides.axes)

@@ -1,6 +1,7 @@
 """CANN's numbers for data types and formats."""
 
 from adump.model import dtypes
+from adump.readers.overrides import AXIS_ORDERS
 
 DATA_TYPES = dict(
     enumerate(
@@ -20,9 +21,11 @@ FORMATS = dict(
         HASHTABLE_LOOKUP_OUTPUT HASHTABLE_LOOKUP_HITS C1HWNCoC0 MD NDHWC FRACTAL_ZZ FRACTAL_NZ NCDHW
         DHWCN NDC1HWC0 FRACTAL_Z_3D CN NC DHWNC FRACTAL_Z_3D_TRANSPOSE FRACTAL_ZN_LSTM FRACTAL_Z_G
         RESERVED ALL NULL ND_RNN_BIAS FRACTAL_ZN_RNN YUV YUV_A NCL FRACTAL_Z_WINO
-        C1HWC0""".split()  # noqa: SIM905
+        C1HWC0 FRACTAL_NZ_C0_16 FRACTAL_NZ_C0_32 FRACTAL_NZ_C0_2 FRACTAL_NZ_C0_4
+        FRACTAL_NZ_C0_8""".split()  # noqa: SIM905
     )
 ) | {255: "MAX"}
+WITH_C0 = "_C0_"  # between a layout's name and its C0, in the names of formats that fix it
 
 # Formats in which the stored shape is the logical one.
 PLAIN_FORMATS = frozenset(("ND", "MD", "NC", "CN", "NCL", "RESERVED", "ALL", "NULL", "MAX"))
@@ -38,6 +41,11 @@ _RENAMED = {
 }
 # These pack several elements into a byte, in an order that is known only for UINT1.
 _PACKED = ("int4", "uint4", "int2", "uint2", "int1", "uint1")
+
+
+def is_unpadded(name: str) -> bool:
+    """Whether a tensor of the format with this name, if any, holds only its own elements."""
+    return name.upper() in (*PLAIN_FORMATS, *AXIS_ORDERS, "", "DEFAULTFORMAT")
 
 
 def dtype_named(name: str) -> str | None:

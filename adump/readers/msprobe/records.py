@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from adump.model import adapters, dtypes
+from adump.model import adapters, digests, dtypes
 from adump.model.blocks import Box, Shape
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError, DamageError
@@ -18,20 +19,20 @@ from adump.model.records import Statistics, TensorType
 from adump.model.sources import Source
 from adump.model.tensor import Tensor
 from adump.model.values import TensorRef, leaves
-from adump.readers import payloads
+from adump.readers import folders, payloads
 from adump.readers.arrays import npy
 from adump.readers.cann import types as cann_types
-from adump.readers.folders import is_inside
 from adump.readers.payloads import MOST_DAMAGE
 
 _CALL_KEYS = {"input_args", "input_kwargs", "input", "output"}
+_UNMEASURED = ("float8", "float4", "hifloat8")
 
 
-def read_record(op: Operator, record: Any, folder: Path) -> Operator:
+def read_record(op: Operator, record: Any, folder: Path, follow_links: bool) -> Operator:
     """`op` with the record's tensors and arguments."""
     if not isinstance(record, dict):
         raise DamageError("it is not a JSON object")
-    reader = _Reader(folder)
+    reader = _Reader(folder, follow_links)
     if op.type.endswith(".parameters_grad") or not _CALL_KEYS.intersection(record):
         # Gradients are listed as they arrive, which differs from run to run.
         for name, value in sorted(record.items()):
@@ -59,8 +60,9 @@ def read_record(op: Operator, record: Any, folder: Path) -> Operator:
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, follow_links: bool) -> None:
         self._folder = folder
+        self._follow_links = follow_links
         self._tensors: tuple[list[Tensor], list[Tensor]] = ([], [])
         self._damage: list[str] = []
 
@@ -106,31 +108,55 @@ class _Reader:
             type=role,
             index=index,
             name=name,
-            digest=f"crc32:{entry['md5']}" if isinstance(entry.get("md5"), str) else "",
-            recorded_statistics=_statistics(entry),
+            digest=digest_of(entry),
+            recorded_statistics=statistics_of(entry),
             note="" if dtype else f"adump cannot decode its type, {entry['dtype']}",
         )
         if not dtype or (file := entry.get("data_name")) in (None, "", "-1"):
             return tensor
+        # The record's own dump_data_dir is stale once the folder has moved, and could be anywhere.
+        path = self._folder / "dump_tensor_data" / str(file)
         try:
-            return replace(tensor, source=self._source(str(file), tensor), digest="")
+            if folders.has_file(self._folder, path, self._follow_links):
+                return replace(tensor, source=_source(path, tensor), digest="")
+            if path.name == file and path.suffix == ".pt" and _may_be_fractal(tensor):
+                note = "it has no file and no statistics, as msprobe leaves a tensor in FRACTAL_NZ"
+                return replace(tensor, note=note)
+            raise DamageError(
+                f"its file {file!r} is not in {self._folder / 'dump_tensor_data'}; copy it there"
+            )
         except AdumpError as error:
             self._damage.append(f"{tensor.label}: {error}")
             return replace(tensor, note=str(error))
 
-    def _source(self, name: str, tensor: Tensor) -> Source:
-        # The record's own dump_data_dir is stale once the folder has moved, and could be anywhere.
-        path = self._folder / "dump_tensor_data" / name
-        if not is_inside(path, self._folder):
-            raise DamageError(f"its file {name!r} is not in {self._folder / 'dump_tensor_data'}")
-        if path.suffix == ".npy":
-            return _NpyFile(path, tensor.dtype_name, tensor.shape)
-        if payloads.byte_count(tensor.dtype_name, tensor.shape) > path.stat().st_size:
-            raise DamageError(f"{path} is too short for {tensor.signature}")
-        return _TorchFile(path, tensor.dtype_name, tensor.shape)
+
+def _source(path: Path, tensor: Tensor) -> Source:
+    if path.suffix == ".npy":
+        return _NpyFile(path, tensor.dtype_name, tensor.shape)
+    if payloads.byte_count(tensor.dtype_name, tensor.shape) > path.stat().st_size:
+        raise DamageError(f"{path} is too short for {tensor.signature}")
+    return _TorchFile(path, tensor.dtype_name, tensor.shape)
 
 
-def _statistics(entry: dict[str, Any]) -> Statistics | None:
+def _may_be_fractal(tensor: Tensor) -> bool:
+    """msprobe neither saves nor measures such a tensor. It does not measure 8-bit floats either."""
+    return tensor.recorded_statistics is None and not tensor.dtype_name.startswith(_UNMEASURED)
+
+
+def digest_of(entry: dict[str, Any]) -> str:
+    """`md5` holds a CRC-32 or, in xor mode, `0x` and the XOR of the words, or a scalar itself."""
+    checksum = entry.get("md5")
+    if isinstance(checksum, float):
+        checksum = f"0x{struct.pack('>d', checksum).hex()}"
+    if not isinstance(checksum, str) or not checksum:
+        return ""
+    checksum = checksum.lower()
+    if not checksum.startswith("0x"):
+        return f"crc32:{checksum}"
+    return f"{digests.XOR}{checksum[2:]:0>16}"
+
+
+def statistics_of(entry: dict[str, Any]) -> Statistics | None:
     """msprobe's statistics include NaN and infinities, and have no counts of them."""
     low, high, mean, norm = (_number(entry.get(key)) for key in ("Min", "Max", "Mean", "Norm"))
     if (low, high, mean, norm) == (None,) * 4:

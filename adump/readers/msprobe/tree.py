@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from adump.model.errors import AdumpError, DamageError, collecting
 from adump.model.operator import Operator
 from adump.model.records import CallSite
 from adump.model.traits import Traits
-from adump.readers import payloads
-from adump.readers.folders import is_inside
+from adump.readers import folders, payloads
+from adump.readers.msprobe import in_place
 from adump.readers.msprobe.records import read_record
+from adump.readers.overrides import Overrides
 
 _FOLDER = re.compile(r"(/step(?P<step>[0-9]{1,18}))?(/rank(?P<rank>[0-9]{0,9})|/proc[0-9]+)?$")
 _MODULE = re.compile(
@@ -44,12 +45,15 @@ class _Content:
     records: dict[str, Any]
     stacks: dict[str, Any]
     calls: list[_ListedCall]
+    overwritten: dict[str, set[in_place.Key]]
     problems: list[str]
 
 
-def open_msprobe(root: Path, files: Mapping[Path, str], _: object, problems: list[str]) -> Dump:
+def open_msprobe(
+    root: Path, files: Mapping[Path, str], overrides: Overrides, problems: list[str]
+) -> Dump:
     # A long run's files would not fit in memory together, so only the latest few stay parsed.
-    content_of = lru_cache(maxsize=4)(_read)
+    content_of = lru_cache(maxsize=4)(partial(_read, follow_links=overrides.follow_links))
     parts, counts, about = [], [], dict[str, str]()
     places = {path: _rank_and_step(path) for path in files}
     for path in sorted(files, key=lambda path: (places[path][0] or 0, places[path][1])):
@@ -80,7 +84,8 @@ def open_msprobe(root: Path, files: Mapping[Path, str], _: object, problems: lis
             context=_traits(call.name).stored(),
         )
         try:
-            return read_record(op, content.records[call.name], path.parent)
+            op = read_record(op, content.records[call.name], path.parent, overrides.follow_links)
+            return in_place.marked(op, content.overwritten.get(call.name, ()))
         except AdumpError as error:
             return replace(op, damage=f"its record in {path} is damaged: {error}")
 
@@ -101,7 +106,7 @@ def _json(path: Path) -> dict[str, Any]:
     return found
 
 
-def _read(path: Path) -> _Content:
+def _read(path: Path, follow_links: bool) -> _Content:
     dump = _json(path)
     if not isinstance(records := dump.get("data"), dict):
         raise DamageError(f'{path} is not an msprobe dump: it has no "data"; check the path')
@@ -110,7 +115,8 @@ def _read(path: Path) -> _Content:
     def beside(name: str) -> dict[str, Any]:
         other = path.with_name(name)
         with collecting(problems):  # msprobe leaves a file empty if it has nothing to put there
-            return _json(other) if is_inside(other, path.parent) and other.stat().st_size else {}
+            if folders.has_file(path.parent, other, follow_links) and other.stat().st_size:
+                return _json(other)
         return {}
 
     stacks = {}
@@ -121,7 +127,10 @@ def _read(path: Path) -> _Content:
             case list(frames):
                 stacks[key] = frames
     about = {key: dump[key] for key in ("task", "level", "framework") if type(dump.get(key)) is str}
-    return _Content(about, records, stacks, _calls(records, beside("construct.json")), problems)
+    calls = _calls(records, beside("construct.json"))
+    parents = {call.name: calls[call.parent].name for call in calls if call.parent is not None}
+    overwritten = in_place.overwritten_inputs(records, parents)
+    return _Content(about, records, stacks, calls, overwritten, problems)
 
 
 def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_ListedCall]:

@@ -1,0 +1,1 @@
+"""The folders that msprobe writes for ATB, the operator library under MindIE."""

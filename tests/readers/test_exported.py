@@ -1,0 +1,60 @@
+"""What `export` writes pairs back with its source."""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import adump
+
+pytestmark = pytest.mark.usefixtures("verdicts_only")
+
+
+def capture(path, error=0, extra=False):
+    """Names that repeat, that are too long, and that no file may have, in two steps."""
+    x = np.arange(6).reshape(2, 3).astype(ml_dtypes.bfloat16)
+    with adump.capture(path) as recorder:
+        if extra:
+            adump.record("Copy", name="extra")(lambda x: x)(x)
+        for step in (0, 1):
+            recorder.step = step
+            for at, name in enumerate(("net/a.b[0]", "net/a.b[0]", "层" + "long" * 30)):
+                by = x.dtype.type(1 + error * (step == at == 1))
+                x = adump.record("Shift", name=name)(lambda x, by=by: x + by)(x)
+        adump.record("Pair")(lambda x: (x.astype(complex), np.float32(3)))(x)
+
+
+def verdicts(result):
+    return [op["verdict"] for op in result.json["ops"]]
+
+
+@pytest.mark.parametrize("target", ["g.npz", "g.safetensors", "g.h5", "g", "g --format bin"])
+def test_an_export_is_judged_as_its_source_is(cli, target):
+    capture("good.h5")
+    capture("bad.h5", error=1)
+    golden, *options = target.split()
+    cli("export", "good.h5", "-o", golden, *options)
+    assert cli("diff", "good.h5", golden, "--strict").code == 0
+    assert cli("diff", golden, "good.h5", "--strict").code == 0
+    expected = ["match"] * 4 + ["fault", "inherited", "inherited"]
+    assert verdicts(cli("diff", "bad.h5", golden, "--json")) == expected
+
+
+def test_another_run_may_number_its_operators_differently(cli):
+    capture("good.h5")
+    capture("more.h5", extra=True)
+    cli("export", "good.h5", "-o", "g")
+    assert verdicts(cli("diff", "more.h5", "g", "--json")) == ["unchecked", *["match"] * 7]
+
+
+def test_a_missing_or_a_stray_array_fails(cli):
+    capture("good.h5")
+    cli("export", "good.h5", "-o", "g")
+    np.save("g/9_other.output0.npy", np.zeros(1))
+    assert verdicts(cli("diff", "good.h5", "g", "--json"))[-1] == "unmatched"
+    for name in ("9_other.output0.npy", "1_net_a_b_0_.output0.npy"):
+        Path("g", name).unlink()
+    result = cli("diff", "good.h5", "g", "--json")
+    assert (result.code, verdicts(result)[:3]) == (1, ["match", "unchecked", "match"])
+    assert "no array for output 0 of op 1" in result.json["problems"][0]
