@@ -13,7 +13,12 @@ def after_fault(result: DiffResult, op: OpResult) -> Iterator[tuple[str, str]]:
     if op.index is None:
         yield "next", command("show", result.expected, op.expected_index, *theirs)
         return
-    if op.verdict is not Verdict.FAULT or op.against is Against.REGION:
+    # A dump that was put together in memory, as an export is, has other indices than its files.
+    if result.expected_options and not result.actual_options and op.expected_index is not None:
+        yield "next", command("show", result.expected, op.expected_index, *theirs)
+        return
+    in_memory = result.actual_options and result.expected and not result.expected_options
+    if op.verdict is not Verdict.FAULT or op.against is Against.REGION or in_memory:
         yield "next", command("show", result.actual, op.index, *ours)
         return
     cases = [free_name("case")]

@@ -39,6 +39,8 @@ def test_an_export_is_judged_as_its_source_is(cli, target):
     assert cli("diff", golden, "good.h5", "--strict").code == 0
     expected = ["match"] * 4 + ["fault", "inherited", "inherited"]
     assert verdicts(cli("diff", "bad.h5", golden, "--json")) == expected
+    for sides in (("bad.h5", golden), (golden, "bad.h5")):
+        assert "adump show bad.h5 4" in cli("diff", *sides).out
 
 
 def test_another_run_may_number_its_operators_differently(cli):

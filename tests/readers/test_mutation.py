@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import adump
-from tests.support import cann
+from tests.support import atb, cann
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 ROUNDS = 90
@@ -74,6 +74,7 @@ FORMATS = {
     "mapping.csv": mapping,
     "CANN statistics": lambda: text(cann.file_name() + ".csv", cann.CANN_CSV),
     "MindSpore statistics": lambda: text("statistic.csv", cann.MINDSPORE_CSV),
+    "ATB": lambda: atb.write_round("d") / atb.SCALE / "before/intensor0.bin",
     "dump.json": lambda: msprobe("md5", "dump.json"),
     "stack.json": lambda: msprobe("md5", "stack.json"),
     "construct.json": lambda: msprobe("md5", "construct.json"),
@@ -134,3 +135,23 @@ def test_seeded_mutation(name):
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("HDF5", b"\x01\x00\x28\x00", b"\x00\x00\x28\x00"),  # a dataset's shape becomes padding
+        ("safetensors", b'"x"', b'"y"'),
+        (
+            "npz",
+            b"\x05\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00",
+            b"\x05\x00\x00\x00\x40" + bytes(6),
+        ),
+    ],
+)
+def test_no_tensor_is_lost_without_a_word(name, old, new):
+    Path("d").mkdir()
+    path = FORMATS[name]()
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    dump = adump.open("d")
+    assert (len(dump.ops), len(dump.problems)) == (1, 1)

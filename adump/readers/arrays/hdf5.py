@@ -19,6 +19,7 @@ from adump.readers.overrides import Overrides
 from adump.storage import header
 
 _KIND = "readable HDF5"
+_HAS_LAYOUT = 1 << 8  # among the kinds of message in an object's header: only datasets have this
 
 
 def read_hdf5(path: Path, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:
@@ -36,8 +37,13 @@ def read_hdf5(path: Path, overrides: Overrides, problems: list[str]) -> dict[str
             with collecting(problems), payloads.parsing(f"{path}: {key}", _KIND):
                 if link == h5py.h5l.TYPE_EXTERNAL:
                     tensors[key] = npy.unread("it links to another file, which is not followed")
-                elif link == h5py.h5l.TYPE_HARD and isinstance(file[name], h5py.Dataset):
-                    tensors[key] = _tensor(path, name, file[name], overrides.dtype(key))
+                elif link != h5py.h5l.TYPE_HARD:
+                    if not file.id.links.get_val(name):  # any other is a second name for something
+                        raise ValueError("it is a link without a target")
+                elif isinstance(found := file[name], h5py.Dataset):
+                    tensors[key] = _tensor(path, name, found, overrides.dtype(key))
+                elif h5py.h5o.get_info(found.id).hdr.mesg.present & _HAS_LAYOUT:
+                    raise ValueError("it is a dataset that has lost its shape or type")
     return tensors
 
 

@@ -26,6 +26,7 @@ from adump.readers.payloads import FileBytes, Read
 
 _HEADER_BYTES = 10_012  # NumPy itself refuses a longer one
 _IN_MEMORY_BYTES = 4 << 20
+_ZIP_END_BYTES = 22  # of the record that ends an archive, and counts its members
 _ZIP_HEADER_BYTES = 30  # it ends with the lengths of a name and an extra field, which follow it
 
 
@@ -91,6 +92,12 @@ def _tensor(
 def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str, Tensor]:
     with payloads.parsing(path, "a .npz archive"), zipfile.ZipFile(path) as archive:
         infos = [info for info in archive.infolist() if not info.is_dir()]
+        count = len(archive.infolist())
+    with payloads.opened(path) as file:
+        end = file.read(max(file.size - _ZIP_END_BYTES, 0), _ZIP_END_BYTES)
+    stated = int.from_bytes(end[10:12], "little")
+    if end.startswith(b"PK\x05\x06") and stated != min(count, 0xFFFF):
+        problems.append(f"{path} lists {count:,} of its {stated:,} arrays; copy it again")
     if any(info.filename.endswith("/data.pkl") for info in infos):
         raise AdumpError(
             f"{path} was written by torch.save; open the msprobe folder that it belongs to, or "
@@ -100,6 +107,8 @@ def read_npz(path: Path, overrides: Overrides, problems: list[str]) -> dict[str,
     for info in infos:
         key = info.filename.removesuffix(".npy")
         with collecting(problems):
+            if key in tensors:
+                raise DamageError(f"{path} has two arrays called {key!r}; save it again")
             member = _ZipMember.find(path, info)
             with member.stream() as stream:
                 start = stream.read(_HEADER_BYTES)

@@ -38,6 +38,11 @@ def read_safetensors(path: Path, problems: list[str]) -> dict[str, Tensor]:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
         entries = {key: msgspec.json.decode(text, type=_HeaderEntry) for key, text in raw.items()}
+    spare = (
+        size - 8 - len(header) - sum(b - a for a, b in (e.data_offsets for e in entries.values()))
+    )
+    if spare > 0:  # the format allows no gaps
+        problems.append(f"{path} has {spare:,} bytes that belong to no tensor; copy it again")
     tensors = {}
     for key, entry in entries.items():
         with collecting(problems):

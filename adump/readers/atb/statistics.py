@@ -29,9 +29,12 @@ class Listed(NamedTuple):
 
 def read_statistics(path: Path, problems: list[str]) -> list[Listed]:
     seen: dict[tuple[object, ...], Row] = {}
+    called: dict[tuple[object, ...], str] = {}
 
     def parse(row: Row) -> Listed:
-        found = _listed(row)
+        found, name = _listed(row), row.text("opname")
+        if (first := called.setdefault((*found[:2], row.text("opid")), name)) != name:
+            raise ValueError(f"an earlier row gives its Op Id to {first!r}, and not to {name!r}")
         if seen.setdefault((*found[:3], found.tensor.label), row) != row:
             raise ValueError(f"an earlier row differs on {found.tensor.label} of this operation")
         return found
