@@ -1,4 +1,4 @@
-"""Reading CANN's files: listing a large tree, diffing a large file, and converting layouts."""
+"""Reading Ascend's files: listing large trees, diffing a large file, and converting layouts."""
 
 import math
 import os
@@ -9,7 +9,7 @@ import numpy as np
 
 import adump
 from benchmarks.harness import ADUMP, figure, measure, race, scratch
-from tests.support import cann
+from tests.support import atb, cann
 
 FILES = 10_000
 LAYOUTS = [
@@ -47,6 +47,21 @@ def listing(folder):
     count = sum(len(op.tensors) for op in adump.open(folder).ops)
     figure(f"list {count:,} CANN files of 1 MiB", time.perf_counter() - start, "s")
     header = path.stat().st_size - entry["size"]
+    figure(f"  bytes read a file (its header has {header})", (bytes_read() - before) / FILES, "B")
+
+
+def atb_listing(folder):
+    for at in range(FILES):
+        path = folder / f"0_1/0/{at // 100}_Layer/{at % 100}_Op/after/outtensor0.bin"
+        atb.write_tensor(
+            path, np.zeros(0, np.float16), dims="512,1024", **{"$Object.Length": 1 << 20}
+        )
+        header = path.stat().st_size
+        os.truncate(path, header + (1 << 20))
+    adump.open(path.parent)  # so that imports are not counted as reads
+    before, start = bytes_read(), time.perf_counter()
+    count = sum(t.has_data for op in adump.open(folder).ops for t in op.tensors)
+    figure(f"list {count:,} ATB files of 1 MiB", time.perf_counter() - start, "s")
     figure(f"  bytes read a file (its header has {header})", (bytes_read() - before) / FILES, "B")
 
 
@@ -91,6 +106,7 @@ def main():
         for case in LAYOUTS:
             conversion(folder, *case)
         listing(folder / "tree")
+        atb_listing(folder / "atb")
         large_diff(folder)
 
 
