@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -230,6 +230,11 @@ class Recorder:
                 self._settle()
             if self._sink:
                 self._sink.mark(marker, tensors)
+
+    def attach(self, index: int, tensors: Sequence[TensorInfo], first_slot: int) -> None:
+        """Add workspaces to an operator of the dump, once. It has `first_slot` of them so far."""
+        if self._sink:
+            self._sink.attach(index, tensors, first_slot)
 
     def annotate(self, facts: Mapping[str, Any]) -> None:
         """Add to the dump's metadata."""

@@ -67,6 +67,18 @@ class Sink:
 
         self.turns.take(self._attempt, write, tensors)
 
+    def attach(self, index: int, tensors: Sequence[TensorInfo], first_slot: int) -> None:
+        """Add workspaces to an operator that has ended well."""
+
+        def write(tensors: Sequence[TensorInfo]) -> None:
+            saved = self._encoder.workspaces(tensors, self.stopped)
+            for record in saved:
+                record.slot += first_slot
+            self.writer.append(Report(index, saved))
+
+        if not self.stopped:
+            self.turns.take(self._attempt, write, tensors)
+
     def mark(self, marker: Marker, tensors: Iterable[tuple[TensorInfo, int]]) -> None:
         def write(infos: Sequence[TensorInfo]) -> None:
             given = zip(infos, slots, strict=True)

@@ -30,13 +30,18 @@ def convert(
 
 
 def _with_families(dump: "Dump", indices: list[int]) -> list[int]:
-    """A compiled graph and its kernels can be judged only together."""
+    """A compiled graph and its kernels can be judged only together, and so can fused nodes."""
+    from adump.model.optimised import rewrites
+
     found = set(indices)
     for op in (dump.ops[index] for index in indices):
         if op.family:
             family = op.family()
             head = op.index if op.traits.with_children or op.parent is None else op.parent
             found.update(member.index - family[0].index + head for member in family)
+        for _, rewrite in rewrites(op.workspaces):
+            replaced = op.earlier(rewrite.replaced) if op.earlier else ()
+            found.update(other.index for other in replaced)
     return sorted(found)
 
 

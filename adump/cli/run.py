@@ -65,6 +65,11 @@ class _RunCommand(click.Command):
 @click.option("--provider", help="ONNX: onnxruntime's execution provider.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="ONNX: the seed of random inputs.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=SIZE", help="ONNX: a symbolic size.")
+@click.option(
+    "--optimised",
+    type=click.Choice(["outputs", "nodes", "off"], case_sensitive=False),
+    help="ONNX: what to record of a run with the optimiser on; its outputs by default.",
+)
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -78,6 +83,7 @@ def run(
     provider: str | None,
     seed: int,
     dims: tuple[str, ...],
+    optimised: str | None,
     **settings: Any,
 ) -> None:
     """Record an unmodified Python script, exiting with its status, or an ONNX model."""
@@ -98,10 +104,12 @@ def run(
         model = OnnxRun(Path(target), inputs, provider, seed, {k: int(v) for k, v in sizes.items()})
         check_output(output, settings["overwrite"], read)
         with capture(output, **settings) as recorder:
-            model.record(recorder)
+            model.record(recorder, optimised or "outputs")
         return
     if inputs or provider or dims:
         raise AdumpError("--inputs, --provider and --dim are for a .onnx model")
+    if optimised:
+        raise AdumpError("--optimised is for a .onnx model")
     if torch or torch_modules:
         settings["torch"] = "modules" if torch_modules else True
     program = scripts.Program(target, args, module, click.get_current_context().obj is True)

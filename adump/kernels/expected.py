@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from adump.model import dtypes
-from adump.model.dtypes import Precision
+from adump.model.dtypes import Array, Precision
 from adump.model.operator import Operator
 from adump.model.records import CallSite, Status
 from adump.model.tensor import Tensor
@@ -45,6 +47,21 @@ class Expected:
     input: int | None = None
     finding: str = ""  # how the errors are too large as a whole, though each may pass
     notes: tuple[str, ...] = ()
+
+    def outside(self, actual: Tensor, values: Array | None = None) -> Array:
+        """Which elements are further from the expected values, or from `values`, than the bound."""
+        if self.values.shape != actual.shape:
+            return np.ones(actual.shape, bool)
+        given = dtypes.widen(actual.numpy())
+        due = dtypes.widen(self.values.numpy()) if values is None else values
+        same = (given == due) | ((given != given) & (due != due))
+        if self.bound:
+            with np.errstate(invalid="ignore"):
+                same = same | (np.abs(given - due) <= self.bound.numpy())
+        return np.asarray(~same)
+
+    def admits(self, actual: Tensor) -> bool:
+        return not (self.finding or self.outside(actual).any())
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """An operator of a dump."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,8 @@ class Operator:
     token: int | None = None  # the generated token that it worked on
     # Where the traits ask for it: loads the operator that they are judged with, and its children.
     family: Callable[[], Sequence["Operator"]] | None = None
+    # Where it has workspaces: loads the earlier operators of these names that share its parent.
+    earlier: Callable[[Collection[str]], Sequence["Operator"]] | None = None
 
     @property
     def traits(self) -> Traits:

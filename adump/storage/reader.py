@@ -232,7 +232,15 @@ class StoredDump(Dump):
             train_step=train_step,
             token=token,
             family=family,
+            earlier=partial(self._earlier, index) if workspaces else None,
         )
+
+    def _earlier(self, index: int, names: Collection[str]) -> Sequence[Operator]:
+        if not names:
+            return ()
+        rows, cells = self.table[:index], [tables.cell(name).rstrip(b"\0") for name in names]
+        found = np.isin(rows["name"], cells) & (rows["parent"] == self.table["parent"][index])
+        return [op for op in map(self.load, np.flatnonzero(found).tolist()) if op.name in names]
 
     def _family(self, head: int) -> Sequence[Operator]:
         if self._latest_family[0] != head:

@@ -107,7 +107,7 @@ class End(_Record):
 
 
 class Report(End):
-    """A device exception, which may come before or long after the operator's `End`."""
+    """What is learnt of an operator apart from its `End`, such as a device exception."""
 
 
 class Marker(_Record, kw_only=True):

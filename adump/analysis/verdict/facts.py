@@ -125,6 +125,7 @@ class Facts(Struct, frozen=True):
     partner: Check = Check()  # its results against those of its partner in the other dump
     partner_reference: Check = Check()  # the partner's results against the partner's reference
     poison: Check = Check()
+    optimised: Check = Check()  # its outputs as they were with the model's optimiser on
     inputs: tuple[DifferingInput, ...] = ()
     changed: Cause | None = None  # its type or arguments are not its partner's
     changed_numbers: tuple[tuple[str, ...], ...] = ()  # see `differences.changed_numbers`

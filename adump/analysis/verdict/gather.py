@@ -12,7 +12,7 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.compare.tolerance import NO_OVERRIDE, Override, loosest
 from adump.analysis.rules_file import RulesFile
-from adump.analysis.verdict import differences, repeats
+from adump.analysis.verdict import differences, optimised, repeats
 from adump.analysis.verdict.causes import NoReference, Stated
 from adump.analysis.verdict.facts import Check, Facts, Pairing
 from adump.analysis.verdict.results import Against
@@ -41,6 +41,8 @@ class FactFinder:
         override = self.rules.override(op.name, self.override)
         if against is Against.POISON:
             return tensor_pairs.beside_poison(op)
+        if against is Against.OPTIMISED:
+            return optimised.pairs(op)
         if against is Against.REGION:  # the evaluated values are not kept
             return []
         if against is Against.DUMP:
@@ -65,6 +67,8 @@ class FactFinder:
                 if any(tensor.poisoned for tensor in op.outputs):
                     unwritten = [_unwritten(pair) for pair in tensor_pairs.beside_poison(op)]
                     facts = structs.replace(facts, poison=_check(Against.POISON, unwritten))
+            if finished and op.workspaces and facts.pairing is not Pairing.OWN_DATA:
+                facts = optimised.checked(facts, op, self.metrics)
             if facts.pairing is Pairing.ALONE or op.type == ARRAY:
                 return facts
             same, tensors = facts.partner.identical, (*op.outputs, *op.changed_inputs)

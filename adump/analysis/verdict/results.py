@@ -26,6 +26,7 @@ class Against(StrEnum):
     REFERENCE = "reference"
     DUMP = "dump"
     POISON = "poison"
+    OPTIMISED = "optimised"  # its value in an optimised run, with what its own nodes give
     REGION = "region"  # the other run's, with both evaluated in float64
 
 

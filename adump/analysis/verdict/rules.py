@@ -92,6 +92,15 @@ def holds_poison(facts: Facts) -> Decision | None:
     return Decision(Verdict.FAULT, None, facts.partner if has_true_values else facts.poison)
 
 
+def wrong_when_optimised(facts: Facts) -> Decision | None:
+    check = facts.optimised
+    if check.failed:
+        return Decision(Verdict.FAULT, check.cause, check)
+    if check.cause and facts.pairing is Pairing.ALONE:
+        return Decision(Verdict.UNCHECKED, check.cause)
+    return None
+
+
 def logic_differs(facts: Facts) -> Decision | None:
     standing = facts.standing
     if standing and standing.logic in (Logic.DIFFERS, Logic.OTHER_INPUT):
@@ -274,6 +283,7 @@ RULES: list[Callable[[Facts], Decision | None]] = [
     fault_inside,
     fails_reference,
     holds_poison,
+    wrong_when_optimised,
     logic_differs,
     part_not_stored,
     reference_alone,

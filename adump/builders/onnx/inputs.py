@@ -19,23 +19,23 @@ _MAX_SEEDED_ELEMENTS = 1 << 30
 
 
 def model_inputs(
-    graph: OnnxModel, path: Path | None, seed: int, dims: Mapping[str, int]
+    model: OnnxModel, path: Path | None, seed: int, dims: Mapping[str, int]
 ) -> dict[str, Array]:
-    declared = {value.name: value for value in graph.model.graph.input}
-    required = [name for name in declared if name not in graph.constants]
+    declared = {value.name: value for value in model.graph.inputs}
+    required = [name for name in declared if name not in model.graph.constants]
     symbols = {dim for value in declared.values() for dim in _dims(value) if isinstance(dim, str)}
     for name in dims.keys() - symbols:
         known = (
             f"its own are {', '.join(sorted(symbols))}" if symbols else "all its shapes are fixed"
         )
-        raise AdumpError(f"{graph.path} has no dimension {name!r}: {known}")
+        raise AdumpError(f"{model.path} has no dimension {name!r}: {known}")
     lengths = {name: integer(f"the dimension {name}", size, 0) for name, size in dims.items()}
 
     arrays = {}
     for name, array in (_load(path, required) if path else {}).items():
         if name not in declared:
             hint = suggestion(name, declared) or f" Its inputs are: {', '.join(required) or 'none'}"
-            raise AdumpError(f"{path} holds {name!r}, which is no input of {graph.path}.{hint}")
+            raise AdumpError(f"{path} holds {name!r}, which is no input of {model.path}.{hint}")
         arrays[name] = _fitted(array, declared[name], dims, f"{name!r} in {path}")
         for dim, length in zip(_dims(declared[name]), array.shape, strict=False):
             if isinstance(dim, str):

@@ -1,6 +1,7 @@
 """An ONNX model as a list of nodes in running order, and its constants on demand."""
 
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,28 @@ from onnx import AttributeProto, NodeProto, numpy_helper
 
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
+from adump.model.optimised import RANDOM
+
+
+class Graph:
+    """A model's main graph, or a subgraph of a node."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.nodes = _in_order(list(graph.node))
+        self.inputs = list(graph.input)
+        self.outputs = [value.name for value in graph.output]
+        self.constants: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
+            **{tensor.name: tensor for tensor in graph.initializer},
+            **{sparse.values.name: sparse for sparse in graph.sparse_initializer},
+        }
+        self._subgraphs = {
+            id(node): {a.name: Graph(a.g) for a in node.attribute if a.HasField("g")}
+            for node in self.nodes
+        }
+
+    def subgraphs(self, node: NodeProto) -> dict[str, "Graph"]:
+        """Those of one of its nodes, by the names of their attributes."""
+        return self._subgraphs[id(node)]
 
 
 class OnnxModel:
@@ -28,15 +51,8 @@ class OnnxModel:
             raise AdumpError(f"{path} cannot be read: {error.strerror}") from error
         except (DecodeError, RuntimeError, onnx.checker.ValidationError) as error:
             raise AdumpError(f"{path} is not an ONNX model, or is cut short: {error}") from error
-        graph = self.model.graph
-        if not graph.node:
-            raise AdumpError(f"{path} has no nodes: it is empty, or not an ONNX model")
-        self.nodes = _in_order(list(graph.node))
+        self.graph = Graph(self.model.graph)
         self.opsets = {domain(entry.domain): entry.version for entry in self.model.opset_import}
-        self.constants: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
-            **{tensor.name: tensor for tensor in graph.initializer},
-            **{sparse.values.name: sparse for sparse in graph.sparse_initializer},
-        }
 
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(tensor, onnx.SparseTensorProto):
@@ -70,6 +86,27 @@ class OnnxModel:
 
 def domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def name_of(node: NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def module_of(node: NodeProto) -> str:
+    """The path of the PyTorch module that the node was exported from."""
+    for entry in node.metadata_props:
+        # The dynamo exporter lists the modules around a node, and then the node's own name.
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            return "".join(re.findall(r"'([^']*)'", entry.value)[-2:-1])
+    # The TorchScript exporter names a node by them: /encoder/layer.0/MatMul.
+    return str(node.name.rpartition("/")[0].strip("/").replace("/", "."))
+
+
+def is_random(node: NodeProto) -> bool:
+    """Whether it, or a node in its subgraphs, draws random numbers. So may a training dropout."""
+    if node.op_type in RANDOM or (node.op_type == "Dropout" and any(node.input[2:])):
+        return True
+    return any(is_random(inner) for attribute in node.attribute for inner in attribute.g.node)
 
 
 def needs(node: NodeProto) -> list[str]:

@@ -93,7 +93,7 @@ def _of_graph(op: Operator, found: Matching) -> list[Expected | None]:
             judged.append(None)
             is_mask = str(why) == RANDOM and tensor.dtype_name == "bool"
             reasons += [] if is_mask or not tensor.size else [f"{tensor.label}: {why}"]
-    wrong = (e and _outside(t, e).any() for t, e in zip(op.outputs, judged, strict=True))
+    wrong = (e and e.outside(t).any() for t, e in zip(op.outputs, judged, strict=True))
     if (reasons or not any(judged)) and not any(wrong):
         raise Unchecked(reasons[0] if reasons else RANDOM)
     return judged
@@ -102,18 +102,6 @@ def _of_graph(op: Operator, found: Matching) -> list[Expected | None]:
 def _zeros(tensor: Tensor) -> Tensor | None:
     floating = dtypes.is_floating(tensor.dtype_name)
     return Tensor.of(np.broadcast_to(0.0, tensor.shape)) if floating else None
-
-
-def _outside(actual: Tensor, expected: Expected, values: Array | None = None) -> Array:
-    """Which elements are further from the expected values, or from `values`, than the bound."""
-    if expected.values.shape != actual.shape:
-        return np.ones(actual.shape, bool)
-    given = dtypes.widen(actual.numpy())
-    due = dtypes.widen(expected.values.numpy()) if values is None else values
-    same = (given == due) | ((given != given) & (due != due))
-    if expected.bound:
-        same = same | (np.abs(given - due) <= expected.bound.numpy())
-    return np.asarray(~same)
 
 
 class _Result:
@@ -186,7 +174,7 @@ class _Result:
         nodes = [self._evaluator.nodes[name] for name in self._steps]
         if not any(_JUMPING.fullmatch(node.target) for node in nodes):
             return expected
-        wrong = _outside(self._actual, expected)
+        wrong = expected.outside(self._actual)
         if not wrong.any() or expected.values.shape != self._actual.shape:
             return expected
         values, random = np.array(expected.values.numpy()), torch.Generator().manual_seed(0)
@@ -199,7 +187,7 @@ class _Result:
         for run in runs:
             with contextlib.suppress(Unchecked):
                 other = run()
-                mended = wrong & ~_outside(self._actual, expected, other)
+                mended = wrong & ~expected.outside(self._actual, other)
                 mended &= True if reach is None else ~(np.abs(other - values) <= reach)
                 values[mended], wrong = other[mended], wrong & ~mended
             if not wrong.any():

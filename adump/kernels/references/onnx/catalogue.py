@@ -11,10 +11,6 @@ DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")  # o
 # onnxruntime's operators that ONNX has since taken over, each with the opset that has all of it.
 ADOPTED = {("com.microsoft", "QuantizeLinear"): 21, ("com.microsoft", "DequantizeLinear"): 21}
 
-RANDOM = _names(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-)
-
 # They move or choose values, so they run in the recorded types and must agree to the bit.
 EXACT = _names(
     """Abs BitCast Ceil CenterCropPad Clip Compress Concat ConcatFromSequence Constant

@@ -23,8 +23,10 @@ from adump.kernels.references.onnx.bounds import (
 from adump.kernels.references.onnx.calls import element_count, native, outputs_of, run
 from adump.kernels.references.onnx.definitions.blocked import BLOCK_SIZES
 from adump.kernels.references.onnx.definitions.table import BLOCKED, DEFINITIONS
+from adump.kernels.references.onnx.subgraphs import as_unrolled
 from adump.model import dtypes
 from adump.model.operator import Operator
+from adump.model.optimised import RANDOM
 from adump.model.tensor import Tensor
 from adump.model.values import Opaque, leaves
 
@@ -35,6 +37,8 @@ class OnnxReference(Reference):
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         node = onnx_node.read(op)
         _refuse(op, node)
+        if op.traits.with_children:
+            return as_unrolled(op)
         op = _with_block_size(op, node)
         floating = any(dtypes.is_floating(result.dtype_name) for result in op.results)
         if op.type in catalogue.QUANTIZERS or op.type == "DynamicQuantizeLinear":
@@ -120,7 +124,7 @@ def _refuse(op: Operator, node: onnx_node.OnnxNode) -> None:
     if (elements := element_count(op)) > MAX_ELEMENTS:
         raise Unchecked(f"its tensors have {elements:,} elements, past the limit of 2^28")
     mode = node.inputs[2] if op.type == "Dropout" and len(node.inputs) > 2 else None
-    if op.type in catalogue.RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
+    if op.type in RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
         raise Unchecked("it is random")
     if op.type == "ImageDecoder":
         raise Unchecked("its reference would hand the dump's bytes to an image library")
