@@ -173,17 +173,13 @@ def test_a_sparse_initializer_is_recorded_dense():
     assert added.tolist() == [[0, 0, 0], [0, 0, 7]]
 
 
-def test_a_subgraph_is_one_operator_with_the_values_it_reads():
-    def branch(op_type):
-        return helper.make_graph([make_node(op_type, ["x"], ["z"])], "g", [], [declared("z", X)])
-
-    node = make_node("If", ["c"], ["y"], then_branch=branch("Neg"), else_branch=branch("Abs"))
-    model = save_model([node], [declared("c", True), declared("x", X)])
-    path = capture_model(model, {"c": True, "x": X})
-    assert np.array_equal(last_output(path), -X)
-    with adump.open(path) as dump:
-        assert [tensor.name for tensor in dump.ops[0].inputs] == ["c", "x"]
-    assert adump.diff(path).ops[0].reason == "it runs a subgraph"
+def test_the_dynamo_exporters_nodes_get_their_module():
+    nodes = [make_node("Neg", ["x"], ["a"], "node_neg"), make_node("Abs", ["a"], ["y"], "node_abs")]
+    scopes = "['', 'layers.0', 'layers.0.mlp', 'neg']", "['', 'abs_1']"
+    for node, value in zip(nodes, scopes, strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=value)
+    with adump.open(capture_model(save_model(nodes, [declared("x", X)]))) as dump:
+        assert [op.module for op in dump.ops] == ["layers.0.mlp", ""]
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "int4"])

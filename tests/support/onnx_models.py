@@ -7,12 +7,14 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
 import adump
 from adump.builders.onnx.capture import OnnxRun
 from adump.builders.onnx.session import NodeRunner
 
+WRONG_PASS = "ReshapeFusion"  # the one that `optimise_instead` pretends to be
 _numbers = itertools.count()
 
 
@@ -35,14 +37,21 @@ def save_model(nodes, inputs, constants=None, opset=21, path="model.onnx", domai
     return Path(path)
 
 
-def capture_model(model, inputs=None, provider=None, seed=0, **dims):
+def parsed(text, path="model.onnx"):
+    """Save a model from ONNX's text form, which begins at the graph's signature."""
+    head = '<ir_version: 10, opset_import: ["" : 21]> graph '
+    onnx.save(onnx.parser.parse_model(head + text), path)
+    return Path(path)
+
+
+def capture_model(model, inputs=None, provider=None, seed=0, optimised="outputs", **dims):
     path = Path(f"run{next(_numbers)}.h5")
     if isinstance(inputs, dict):
         np.savez("inputs.npz", **inputs)
         inputs = Path("inputs.npz")
     run = OnnxRun(Path(model), inputs, provider, seed, dims)
     with adump.capture(path) as recorder:
-        run.record(recorder)
+        run.record(recorder, optimised)
     return path
 
 
@@ -61,7 +70,7 @@ def capture_node(op_type, *arrays, opset=21, outputs=1, attributes=None, **more)
     model = save_model([node], inputs, opset=opset, domains=filter(None, [node.domain]))
     # A .npz cannot hold types such as int4, so those are given as floats.
     plain = {name: x.astype("f4") if x.dtype.kind == "V" else x for name, x in feed.items()}
-    return capture_model(model, plain)
+    return capture_model(model, plain, optimised="off")
 
 
 def judge(op):
@@ -89,6 +98,18 @@ def spoil(monkeypatch, name, change):
         return made
 
     monkeypatch.setattr(NodeRunner, "run", spoiled)
+
+
+def optimise_instead(monkeypatch, other):
+    """Make the optimiser rewrite any model into the model `other`, as a wrong pass would."""
+    start = onnxruntime.InferenceSession
+
+    def session(model, options, **more):
+        optimises = options.graph_optimization_level.name != "ORT_DISABLE_ALL"
+        is_spoiled = optimises and WRONG_PASS not in more.get("disabled_optimizers", ())
+        return start(str(other) if is_spoiled else model, options, **more)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
 
 
 def save_block(dtype="float32"):
