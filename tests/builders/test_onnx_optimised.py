@@ -41,6 +41,16 @@ def test_a_transpose_that_moves_nothing_before_a_product():
         assert np.array_equal(dump.ops[-1].workspaces[-1].numpy(), given)
 
 
+def test_an_integer_division_that_is_fused_as_if_it_were_exact():
+    """onnxruntime 1.32 turns 1 / x * z into z / x."""
+    feed = {"x": np.array([2, 3]), "z": np.array([7, 8])}
+    model = parsed("""(int64[2] x, int64[2] z) => (int64[2] y) <int64 one = {1}>
+        { d = Div(one, x) y = Mul(d, z) }""")
+    is_wrong = onnxruntime.InferenceSession(model).run(None, feed)[0].any()
+    faults = adump.diff(capture_model(model, feed)).faults
+    assert ["in place of Div, Mul" in fault.reason for fault in faults] == [True] * int(is_wrong)
+
+
 def test_a_wrong_rewrite_names_the_fused_node_and_the_pass(monkeypatch, cli):
     path = rewritten(monkeypatch, LINEAR, gemm("transA = 1"))
     (fault,) = adump.diff(path).faults

@@ -99,6 +99,8 @@ def test_a_branch_in_a_loop_that_fills_a_sequence():
 
 
 def test_a_node_that_fails_in_a_loop_is_named():
-    model = LOOP.replace("Neg(next)", "Gather(next, far)").replace("<int64", "<int64[3] far = {0, 1, 7}, int64")
+    model = LOOP.replace("Neg(next)", "Gather(next, far)").replace(
+        "<int64", "<int64[3] far = {0, 1, 7}, int64"
+    )
     with pytest.raises(adump.AdumpError, match=r"stopped at node 'row\[0\]' \(Gather\)"):
         judged(model, {"n": 2, "x": X})

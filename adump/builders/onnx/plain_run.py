@@ -22,7 +22,7 @@ class Recorded:
     index: int | None  # in the dump, unless a filter left it out
     order: int
     workspaces: int
-    gives_sizes: bool  # its outputs are 64-bit integers, which no rewrite rounds differently
+    gives_sizes: bool  # it works on shapes, so it need not be evaluated again
 
 
 class PlainRun:
@@ -34,21 +34,26 @@ class PlainRun:
         self._places: dict[Key, int] = {}
         self.error: OSError | None = None  # why some values are missing
 
-    def add(self, step: Step, launch: Launch, made: Values) -> None:
+    def add(self, step: Step, launch: Launch, made: Values, unrolled: Values) -> None:
         workspaces = sum(info.type is TensorType.WORKSPACE for info in launch.tensors)
-        sizes = all(getattr(value, "dtype", None) == np.int64 for value in made.values())
+        before = (self.makers.get((step.scope, name)) for name in step.values)
+        sizes = step.node.op_type in ("Shape", "Size") or (
+            any(maker and maker.gives_sizes for maker in before)
+            and all(getattr(value, "dtype", None) == np.int64 for value in made.values())
+        )
         maker = Recorded(step.node, launch.info.name, launch.index, launch.order, workspaces, sizes)
         try:
             for name, value in made.items() if self.error is None else ():
                 self._places[step.scope, name] = self._file.seek(0, os.SEEK_END)
-                pickle.dump(value, self._file, protocol=5)
+                pickle.dump((value, unrolled.get(name, value)), self._file, protocol=5)
                 self.makers[step.scope, name] = maker
         except OSError as error:
             self.error = error
 
-    def value(self, key: Key) -> Any:
+    def value(self, key: Key, unrolled: bool = False) -> Any:
+        """With `unrolled`, as the nodes in its node's subgraphs gave it, if there are any."""
         self._file.seek(self._places[key])
-        return pickle.load(self._file)
+        return pickle.load(self._file)[unrolled]
 
     def before(self, key: Key, starts: Collection[Key]) -> list[Recorded]:
         """In order, the other nodes that `key` depends on, back to the values `starts`."""

@@ -48,7 +48,7 @@ class Recording(Walk):
                 f"{reason(error)}. {self._recorder.path} holds the run up to there"
             ) from error
         if self._kept:
-            self._kept.add(step, launch, made)
+            self._kept.add(step, launch, made, unrolled)
         return made
 
     def _describe(self, step: Step, operator_name: str) -> OperatorInfo:

@@ -124,6 +124,7 @@ class HeldRun(Walk):
                 self._since[key] = nodes
                 continue
             made[name] = self._plain.value(key)
-            if found := distance(value, made[name]):
+            found = distance(value, made[name])
+            if found and distance(value, self._plain.value(key, unrolled=True)):
                 self.differences.append(Difference(key, value, [*nodes.values()], found))
         return made

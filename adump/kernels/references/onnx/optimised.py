@@ -28,13 +28,14 @@ Change = Callable[[Array], Array]
 _AGREES = Caveat("the optimiser's fused nodes give the same value, to within rounding")
 _QUANTISED = Caveat("the optimiser's fused nodes differ, but only by as much as quantising does")
 _RANDOM = Caveat("its value in the optimised run is not judged, since it depends on random numbers")
-_MOST_NAMED = 8
+_MOST_NAMED = 12
 _FEW = 4  # elements of a tensor that holds exponents, scales or limits, and no data
 _FAR_OFF = 4  # times the root of the unit roundoff: more than rounding adds up to in a whole model
 # Moving this share of the quantised values by one step adds about twice quantising's own noise.
 _DITHERED = 0.25
 _PEAK, _LEVEL = 6, 1.5  # times the RMS of that noise: for one element, and for the RMS of all
 _ENOUGH = 256  # elements for two runs to show that RMS; fewer take more runs
+_TIPPING_UNITS, _TIPPING_RUNS = 2, 4
 _INT8_STEPS = 127
 
 
@@ -105,8 +106,14 @@ class _Region:
 
     def in_float64(self, actual: Tensor) -> Expected:
         exact, plain = self._evaluated(), self._plain.numpy()
-        if not dtypes.is_floating(actual.dtype_name):  # rounding may tip a choice either way
-            return exactly(np.where(actual.numpy() == exact, exact, plain).astype(plain.dtype))
+        if not dtypes.is_floating(actual.dtype_name):
+            # Where rounding tips a choice, such as between equal maxima, it may fall any way.
+            random, step = np.random.default_rng(0), _TIPPING_UNITS * self._precision.unit
+            tipped = exact != plain
+            for _ in range(_TIPPING_RUNS):
+                other = self._evaluated(lambda x: x * (1 + step * random.uniform(-1, 1, x.shape)))
+                tipped |= other != plain
+            return exactly(np.where(tipped, actual.numpy(), plain))
         runs = Runs(
             [*self._starts()],
             {0: exact},
