@@ -29,7 +29,7 @@ def unrolled(node: NodeProto, inputs: Sequence[Any], body: Body) -> list[Any]:
 
 
 def _loop(node: NodeProto, inputs: Sequence[Any], body: Body) -> list[Any]:
-    count, goes_on, *carried = (*inputs, *[None] * (2 - len(inputs)))
+    count, goes_on, *carried = [*inputs] + [None] * (2 - len(inputs))
     declared = next(a.g.input for a in node.attribute if a.name == "body")
     # A body may declare its counter and its condition as vectors of one element.
     counter, flag = ([1] * len(value.type.tensor_type.shape.dim) for value in declared[:2])
