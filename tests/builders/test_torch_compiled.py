@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._inductor import config
 
 import adump
-from adump.builders.torch import tracer
+from adump.builders.torch import internals, tracer
+from adump.builders.torch.compiled import calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -54,6 +56,64 @@ def test_inductors_injected_fault_is_traced_to_its_operator(tmp_path):
     (fault,) = result.faults
     assert fault.type.startswith("inductor.cpp_fused")
     assert "aten.relu in 1 gives its input plus 1" in fault.results[0].diagnosis.text
+    assert (fault.name.partition("/")[0], fault.call_site.file) == ("Sequential", __file__)
+    assert "0.weight" in result.ops[0].variables.values()
+
+
+def test_a_capture_compiles_nothing_again(tmp_path):
+    compiled, x = torch.compile(block()), torch.randn(5, 8)
+    with torch.no_grad():
+        compiled(x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            result = diff_of(lambda: compiled(x), tmp_path / "run.h5")
+            compiled(x)
+    assert {str(op.verdict) for op in generated(result)} == {"match"}
+
+
+class Activation(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+        self.add_module(name, nn.ReLU())
+
+    def forward(self, x):
+        return getattr(self, self.name)(x)
+
+
+def test_a_graph_from_the_cache_names_no_module_of_another_model(tmp_path):
+    def fault_in(name):
+        torch.compiler.reset()
+        counters.clear()
+        model = nn.Sequential(nn.Identity(), torch.compile(Activation(name)))
+        return diff_of(lambda: model(torch.randn(7)), tmp_path / "run.h5").first_fault
+
+    with config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}):
+        assert fault_in("first").module == "1.first"
+        assert fault_in("first").module == "1.first"
+        assert counters["inductor"]["fxgraph_cache_hit"] == 1
+        assert fault_in("second").module in ("1", "1.second")
+
+
+@pytest.mark.parametrize("spoiled", [None, "input", "result"])
+def test_a_kernel_that_only_copies_into_another_layout(tmp_path, monkeypatch, spoiled):
+    compiled, kernels = torch.compile(nn.Conv2d(8, 8, 3)), []
+    record = calls._Calls._kernel
+
+    def kernel(self, found, name, run, *args):
+        def wrong(*args):
+            run(*args)
+            if spoiled == ("result" if kernels[1:] else "input"):
+                with internals.undispatched():
+                    args[-1][0, 0, 0, 1] += 1
+
+        kernels.append(name)
+        return record(self, found, name, wrong, *args)
+
+    monkeypatch.setattr(calls._Calls, "_kernel", kernel)
+    with torch.no_grad():
+        result = diff_of(lambda: compiled(torch.randn(2, 8, 6, 6)), tmp_path / "run.h5")
+    due = {None: "match match", "input": "fault match", "result": "match fault"}[spoiled]
+    assert [op.verdict for op in generated(result)[1:]] == due.split()
 
 
 def test_dynamic_shapes_a_graph_break_and_a_changed_input(tmp_path):

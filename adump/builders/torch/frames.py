@@ -8,6 +8,7 @@ from types import FrameType
 import torch
 
 from adump.builders.launch import call_site
+from adump.builders.torch.internals import is_generated
 from adump.model.records import CallSite
 
 _TORCH = Path(torch.__file__).parent
@@ -24,9 +25,9 @@ def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def user_line() -> CallSite | None:
-    """The innermost line that is neither PyTorch's nor adump's."""
+    """The innermost line that is neither PyTorch's nor adump's, nor generated."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and (frame.f_code.co_filename.startswith(_LIBRARIES) or is_generated(frame)):
         frame = frame.f_back
     return call_site(frame)
 

@@ -6,13 +6,14 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 _FRAMES = torch._C._dynamo.eval_frame
-_NOTES = "adump_notes"  # an attribute of a compiled graph, which its cache keeps too
+_NOTES = "adump_notes_2"  # an attribute of a compiled graph, which its cache keeps too
+_ORIGINAL = "_orig_mod"
 _FEW = 8  # Inductor writes a constant of so few elements into its code, and keeps no tensor
 _KERNEL = re.compile(
     r"^(\w+) = async_compile\.\w+\("  # its name
@@ -122,7 +123,9 @@ def created(original: Callable[..., None], compiled: Any, /, *args: Any, **kwarg
         modules, constants = {}, {}
         for node in live.graph.nodes:
             if stack := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack"):
-                modules[node.name] = _module_path(str([*stack.values()][-1][0]))
+                source, kind = [*stack.values()][-1]
+                name = kind.__name__ if isinstance(kind, type) else str(kind).rpartition(".")[2]
+                modules[node.name] = _module_path(str(source)), name
             value = getattr(live, node.target, None) if node.op == "get_attr" else None
             if type(value) is torch.Tensor and value.numel() <= _FEW:
                 constants[node.target] = value
@@ -132,13 +135,32 @@ def created(original: Callable[..., None], compiled: Any, /, *args: Any, **kwarg
 def _module_path(source: str) -> str:
     """From an expression such as "L['self']._modules['layers'][0].norm"."""
     words = re.findall(r"\w+", source.partition("]")[2])
-    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+    return plain_path(".".join(word for word in words if word != "_modules"))
+
+
+def plain_path(path: str) -> str:
+    """The path of a module or a parameter, as it is without `torch.compile`."""
+    return ".".join(name for name in path.split(".") if name != _ORIGINAL)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` has wrapped in this one, or else itself."""
+    while _ORIGINAL in module._modules:
+        module = module._modules[_ORIGINAL]
+    return module
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Whether it runs code that Inductor or FX has written."""
+    if frame.f_code.co_filename.startswith("<eval_with_key>"):
+        return True
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.runtime.compile_tasks")
 
 
 class Compiled(NamedTuple):
     code: str  # the ATen graph, before Inductor's own passes
     annotated: str  # the graph after them, with source lines
-    modules: Mapping[str, str]  # by node
+    modules: Mapping[str, tuple[str, str]]  # by node: a path, and the name of its class
     constants: Mapping[str, torch.Tensor]
     kernels: Mapping[str, list[str]]  # the parameters of each generated kernel
     scope: dict[str, Any]  # the globals of the generated code, which hold those kernels
@@ -147,7 +169,7 @@ class Compiled(NamedTuple):
 
 def inspect(compiled: Any) -> Compiled:
     """Raises AttributeError where a version of PyTorch lacks one of the names."""
-    modules, small = getattr(compiled, _NOTES, (dict[str, str](), dict[str, torch.Tensor]()))
+    modules, small = getattr(compiled, _NOTES, (dict[str, Any](), dict[str, torch.Tensor]()))
     runner = compiled.compiled_fn_runner
     scope = getattr(runner.call if runner else compiled.current_callable, "__globals__", {})
     kernels = {

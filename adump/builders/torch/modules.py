@@ -11,6 +11,7 @@ from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.builders.torch.calls import MODULE_TYPE, LiveCall, failure
 from adump.builders.torch.frames import user_line
+from adump.builders.torch.internals import uncompiled
 from adump.builders.torch.program import Program
 from adump.builders.torch.unseen import IN_DEVICE_GRAPH
 from adump.model import adapters, torch_adapter
@@ -37,7 +38,8 @@ class ModuleOperators:
     def forward(
         self, call: LiveCall, module: Any, given: dict[str, Any], run: Callable[[], Any]
     ) -> Any:
-        if call.type == "OptimizedModule":
+        if uncompiled(module) is not module:
+            module = uncompiled(module)
             self._recorder.unrecorded("the modules inside one that torch.compile has compiled")
         state = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         own = {f"self.{name}": value for name, value in state}

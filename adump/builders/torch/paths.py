@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.weak import WeakIdKeyDictionary
 
 from adump.builders.torch import frames
+from adump.builders.torch.internals import plain_path, uncompiled
 
 
 class Named(NamedTuple):
@@ -20,6 +21,7 @@ class Running(threading.local):
 
     module: Any = None
     path = ""
+    awaited: Any = None  # the module whose compiled wrapper has begun its call
 
 
 class ModulePaths:
@@ -34,6 +36,15 @@ class ModulePaths:
     def of(self, module: Any) -> Named:
         found: Named | None = self._named.get(module)
         return found or self._discover(module)
+
+    def members(self, path: str) -> tuple[str, dict[str, str]]:
+        """The prefix of a module's members, and the class of each by its path."""
+        prefix, classes = "", {}
+        for module, named in list(self._named.items()):
+            if named.path == path:
+                prefix, members = named.prefix, module.named_modules(prefix=named.prefix)
+                classes |= {plain_path(at): type(uncompiled(m)).__name__ for at, m in members}
+        return prefix, classes
 
     def _discover(self, module: Any) -> Named:
         outer = self.running.module
@@ -50,10 +61,12 @@ class ModulePaths:
 
     def _add_members(self, module: Any, prefix: str) -> None:
         for path, member in module.named_modules(prefix=prefix):
-            self._named.setdefault(member, Named(path, path))
+            self._named.setdefault(member, Named(plain_path(path), plain_path(path)))
 
     def _add_model(self, model: Any) -> None:
-        for path, member in model.named_modules():
+        model = uncompiled(model)
+        for written, member in model.named_modules():
+            path = plain_path(written)
             self._named[member] = Named(path or type(model).__name__, path)
             self.models.pop(member, None)
         self.models[model] = None

@@ -108,12 +108,20 @@ class Program:
         in_worker = torch.utils.data.get_worker_info() is not None
         return in_worker and "{pid}" not in self._recorder.settings.path
 
+    def innermost_path(self) -> str:
+        """That of the module whose call, forward or backward, is running."""
+        top = self._stack.top
+        return self.running.path or (top.path if top and not top.ended else "")
+
     def _module_called(
-        self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
+        self, original: Callable[..., Any], called: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.is_idle():
-            return original(module, *args, **kwargs)
+        """A compiled module's call and that of its wrapper count as one."""
         running = self.running
+        if self.is_idle() or called is running.awaited:
+            running.awaited = None
+            return original(called, *args, **kwargs)
+        module = internals.uncompiled(called)
         outer, outer_path, top = running.module, running.path, self._stack.top
         path = self.variables.paths.of(module).path
         # Positional names let a diff pair two implementations of a module.
@@ -127,11 +135,12 @@ class Program:
             self.tokens.model_called(module, given)
         try:
             running.module, running.path = module, path
+            running.awaited = None if module is called else module
             call = self._stack.push(path, type(module).__qualname__)
             call.recorded = not (traced and self._sees_operators) and self._writer.wants(path)
-            result = self._call(call, module, given, lambda: original(module, *args, **kwargs))
+            result = self._call(call, called, given, lambda: original(called, *args, **kwargs))
         finally:
-            running.module, running.path = outer, outer_path
+            running.module, running.path, running.awaited = outer, outer_path, None
             self._stack.unwind(top)
         if outermost:
             self.tokens.model_returned(result)
@@ -143,7 +152,8 @@ class Program:
         """Make a forward call, and note what its backward pass will need."""
         followed = call.recorded and torch.is_grad_enabled()
         if followed:
-            own = ((f"self.{name}", p) for name, p in module._parameters.items())
+            parameters = internals.uncompiled(module)._parameters
+            own = ((f"self.{name}", p) for name, p in parameters.items())
             call.inputs = graph.edges_of(tensors_in([*given.items(), *own]))
         first = graph.next_node_number()
         result = self._writer.forward(call, module, given, run) if call.recorded else run()

@@ -12,6 +12,7 @@ import torch
 
 from adump.builders.buffers import update_variable
 from adump.builders.recorder import Recorder
+from adump.builders.torch.internals import plain_path
 from adump.builders.torch.paths import ModulePaths
 from adump.model import torch_adapter
 from adump.model.location import Spot
@@ -107,7 +108,7 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _of_module(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, parameter in module.named_parameters(prefix):
-        yield name, parameter
+        yield plain_path(name), parameter
         if not torch.nn.parameter.is_lazy(parameter):
-            yield f"{name}.grad", gradient_of(parameter)
-    yield from module.named_buffers(prefix)
+            yield f"{plain_path(name)}.grad", gradient_of(parameter)
+    yield from ((plain_path(name), buffer) for name, buffer in module.named_buffers(prefix))

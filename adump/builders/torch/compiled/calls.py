@@ -14,7 +14,7 @@ from adump.builders.children.lineage import when_imported
 from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import internals
-from adump.builders.torch.compiled import graph
+from adump.builders.torch.compiled import graph, origins
 from adump.builders.torch.frames import user_line
 from adump.builders.torch.patching import wrapped
 from adump.builders.torch.program import Program
@@ -48,15 +48,18 @@ def recording(recorder: Recorder, program: Program) -> Iterator[None]:
 class _Calls:
     def __init__(self, recorder: Recorder, program: Program) -> None:
         self._recorder, self._program = recorder, program
-        self._known: dict[int, tuple[Any, internals.Compiled, graph.Graph, bytes]] = {}
+        self._known: dict[int, tuple[Any, internals.Compiled, graph.Graph, dict[str, bytes]]] = {}
 
     def _described(self, compiled: Any) -> tuple[internals.Compiled, graph.Graph, bytes]:
         if (key := id(compiled)) not in self._known:
             found = internals.inspect(compiled)
-            parsed = graph.parse(found.code, found.annotated, found.modules)
             alive = weakref.ref(compiled, functools.partial(self._known.pop, key))
-            self._known[key] = alive, found, parsed, parsed.encoded()
-        return self._known[key][1:]
+            self._known[key] = alive, found, graph.parse(found.code, found.annotated), {}
+        _, found, parsed, encoded = self._known[key]
+        if (path := self._program.innermost_path()) not in encoded:  # equal blocks share a graph
+            prefix, classes = self._program.variables.paths.members(path)
+            encoded[path] = origins.located(parsed, found.modules, prefix, classes).encoded()
+        return found, parsed, encoded[path]
 
     def graph(self, call: Callable[..., Any], compiled: Any, given: Sequence[Any]) -> Any:
         if self._program.is_idle():
@@ -105,7 +108,7 @@ class _Calls:
                 tensors.append(
                     TensorInfo(value, TensorType.INPUT, name, details=details, spot=spot)
                 )
-        module = self._program.running.path
+        module = self._program.innermost_path()
         context = Traits(with_children=outer, with_parent=not outer).stored()
         context |= {"backward": True} if found.backward else {}
         about = OperatorDetails(module=module, call_site=user_line(), context=context)

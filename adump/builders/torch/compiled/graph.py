@@ -16,6 +16,7 @@ INPUT, CONSTANT, OPAQUE = "input", "constant", "opaque"  # the targets that are 
 # They give the same elements in another shape or order.
 RESHAPING = re.compile(r"aten\.(view|_unsafe_view|reshape|squeeze|unsqueeze|alias|detach)\.\w+")
 PERMUTING = re.compile(r"aten\.(permute|t|transpose)\.\w+")
+LONGEST_LINE = 200  # characters kept of a source line
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
 _SITE = re.compile(r"\s*# File: (.*):(\d+) in (\S+), code: (.*)")
 _ASSIGNED = re.compile(r"\s*(\w+)(?::| =)")
@@ -51,7 +52,7 @@ def _named(value: Any) -> Iterator[str]:
         yield str(value["node"])
 
 
-def parse(code: str, annotated: str, modules: Mapping[str, str]) -> Graph:
+def parse(code: str, annotated: str) -> Graph:
     """`code` defines the graph as a module. `annotated` has the source lines of its nodes."""
     classes = (item for item in ast.parse(code).body if isinstance(item, ast.ClassDef))
     module = next(item for item in classes if item.name == "Repro")
@@ -64,7 +65,7 @@ def parse(code: str, annotated: str, modules: Mapping[str, str]) -> Graph:
                 pass
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
                 node = _node(name, value)
-                node.site, node.module = sites.get(name), modules.get(name, "")
+                node.site = sites.get(name)
                 first = next(node.reads(), "")
                 if node.target == "aten.copy_.default" and nodes[first].target == INPUT:
                     results[first] = name  # which is how a graph changes an input
@@ -88,7 +89,7 @@ def _sites(annotated: str) -> Iterator[tuple[str, CallSite]]:
     site = None
     for line in annotated.splitlines():
         if found := _SITE.fullmatch(line):
-            site = CallSite(found[1], int(found[2]), found[3], found[4][:200])
+            site = CallSite(found[1], int(found[2]), found[3], found[4].strip()[:LONGEST_LINE])
         elif "# No stacktrace" in line:
             site = None
         elif site and (found := _ASSIGNED.match(line)):

@@ -57,12 +57,21 @@ def expectations(op: Operator) -> list[Expected | None]:
         judged = [
             _Result(found, name, tensor).expected(op)
             if name and name not in found.taken_as_given
-            else None
+            else _as_copy(found, op, tensor)
             for name, tensor in zip(names, op.outputs, strict=True)
         ]
     if not any(judged):
         raise Unchecked("its outputs are no values of its graph, and show only in later results")
     return judged
+
+
+def _as_copy(found: Matching, op: Operator, tensor: Tensor) -> Expected | None:
+    if (name := found.copies.get((_own_index(op), tensor.index))) is None:
+        return None
+    note = f"it copies the graph's {name} into another layout"
+    return Expected(
+        Tensor.of(found.recorded(name).reshape(tensor.shape)), _zeros(tensor), notes=(note,)
+    )
 
 
 def _own_index(op: Operator) -> int:
@@ -219,7 +228,7 @@ class _Result:
         sites = [*dict.fromkeys(node.site for node in nodes if node.site)]
         # A graph from a cache that was filled without adump knows no modules, but its weights do.
         named = (leaf.variable for leaf in leaves(self._given) if isinstance(leaf, Tensor))
-        owners = (name.removeprefix("_orig_mod.").rpartition(".")[0] for name in named)
+        owners = (name.rpartition(".")[0] for name in named)
         modules = modules or [*dict.fromkeys(filter(None, owners))]
         parts = [f"it computes {_listed([*dict.fromkeys(map(_short, nodes))])}"]
         parts += [f"in the modules {_listed(modules)}"] if modules else []

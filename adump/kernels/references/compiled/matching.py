@@ -3,11 +3,12 @@
 The kernels are taken in their order. An output is held against the nodes of its size and type that
 could have been computed by then, each evaluated from the outputs found so far. One that equals a
 node to within rounding is that node. Any other is either wrong or a partial sum: it is taken for
-a node only if a later kernel's output follows from that, better than without it.
+a node only if a later kernel's output follows from that, better than without it. The same goes
+for an output that only copies a value which its kernel read, into another layout.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,6 +49,7 @@ class _Doubt:
     key: Key
     tensor: Tensor
     fits: Sequence[Fit]
+    sources: Sequence[str] = ()  # the known nodes that it may be a copy of
 
 
 class Matching:
@@ -56,16 +58,20 @@ class Matching:
     def __init__(self, graph: Operator, inner: Sequence[Operator]) -> None:
         self.evaluator = found = Evaluator(graph, inner)
         self.nodes: dict[Key, str] = {}
+        self.copies: dict[Key, str] = {}  # outputs that hold a node which was known before
         self.writers: dict[str, Operator] = {}
         self.taken_as_given: set[str] = set()  # nodes that could not be evaluated
         self.confirmed: set[str] = set()  # nodes that an operator with its own reference wrote
         self._ops = {op.index: op for op in inner}
         self._values: Values = {}  # the nodes that the latest search evaluated
         self._trials = 0
+        self._held: dict[int | None, str] = {}  # the known node that each buffer holds
         self._doubts: dict[int | None, list[_Doubt]] = {}  # by the buffers that depend on them
         inputs = (item for item in found.known.items() if found.nodes[item[0]].target == INPUT)
         self._unread = {name: tensor for name, tensor in inputs if isinstance(tensor, Tensor)}
-        self._results = self._by_last_writer(graph, inner)
+        self._held |= {_buffer(t): name for name, t in found.known.items() if isinstance(t, Tensor)}
+        self._returned = self._by_last_writer(graph, inner)
+        self._results = {key: self.base_of(name) for key, name in self._returned.items()}
         for op in inner:
             if op.traits.computes and all(tensor.has_data for tensor in op.outputs):
                 self._match(op)
@@ -79,7 +85,7 @@ class Matching:
             if name and ours is not None and ours in last:
                 op, tensor = last[ours]
                 if tensor.size == result.size and tensor.digest == result.digest:
-                    found[op.index, tensor.index] = self.base_of(name)
+                    found[op.index, tensor.index] = name
         return found
 
     def base_of(self, name: str) -> str:
@@ -104,18 +110,53 @@ class Matching:
                 fits = better
             if any(found and found[0].is_tight for found in fits):
                 doubts.remove(doubt)
+        held = {self._held.get(buffer, "") for buffer in read - {None}}
         for tensor, found in zip(outputs, fits, strict=True):
             key, left = (op.index, tensor.index), []
-            if found and (found[0].is_tight or key in self._results):
+            if self._results.get(key) in held - self.taken_as_given and op.traits.with_parent:
+                if self._suits(tensor, self._returned[key]):
+                    self.copies[key] = self._returned[key]
+            elif found and (found[0].is_tight or key in self._results):
                 self._assign(op, tensor, found[0].node)
                 if op.traits.with_parent and key not in self._results:
                     left = [_Doubt(key, tensor, found[1:])]
                 elif not op.traits.with_parent and self._agrees_throughout(tensor, found[0]):
                     self.confirmed.add(found[0].node)
+            elif op.traits.with_parent:
+                left = [*doubts, _Doubt(key, tensor, found, self._copied(key, tensor, held))]
             else:
-                left = [*doubts, *([_Doubt(key, tensor, found)] if op.traits.with_parent else [])]
+                left = doubts
             if (buffer := _buffer(tensor)) is not None:
                 self._doubts[buffer] = left
+                copied = self.copies.get(key, "")
+                self._held[buffer] = self.nodes.get(key) or (copied and self.base_of(copied))
+
+    def _copied(self, key: Key, tensor: Tensor, held: Collection[str]) -> list[str]:
+        """Note it if `tensor` equals one of the nodes `held`, or a view of one.
+
+        Otherwise return those that it may be a wrong copy of, since they lie in another layout.
+        """
+        known = self.evaluator.known
+        suitable = (name for name in self.evaluator.described if self._suits(tensor, name))
+        bases = {name: self.base_of(name) for name in suitable}
+        sources = [name for name, base in bases.items() if base in held and base in known]
+        for name in sources:
+            if self._equals(tensor, name):
+                self.copies[key] = name
+                return []
+        alike = (name for name in sources if name in known and known[name].shape == tensor.shape)
+        return [name for name in alike if known[name].strides != tensor.strides]
+
+    def _equals(self, tensor: Tensor, name: str) -> bool:
+        return tensor.numpy().tobytes() == self.recorded(name).tobytes()
+
+    def recorded(self, name: str) -> Array:
+        """A known node, or a view of one, in its own type."""
+        found = self.evaluator
+        if name in found.known:
+            return np.asarray(found.known[name].numpy())
+        values = torch_adapter.to_numpy(found.value(name, {}))
+        return values.astype(found.known[self.base_of(name)].dtype)
 
     def _assign(self, op: Operator, tensor: Tensor, name: str) -> None:
         self.nodes[op.index, tensor.index], self.writers[name] = name, op
@@ -241,14 +282,15 @@ class Matching:
         found, taken = self.evaluator, self.nodes.get(doubt.key)
         explained = any(each and each[0].is_tight for each in fits)
         # An output that equals one node may have been meant as a later one, with a step left out.
-        if taken and (explained or op.traits.with_parent):
+        if (taken and op.traits.with_parent) or (explained and (taken or doubt.key in self.copies)):
             return None
         guesses = [f.node for f in doubt.fits if not explained or f.error < _NEAR]
         guesses = [name for name in guesses if name not in found.known]
         latest = sorted(guesses[_MOST_GUESSES // 2 :], key=found.order.__getitem__, reverse=True)
         best, chosen, values = fits, None, self._values
-        for name in [*guesses[: _MOST_GUESSES // 2], *latest[: _MOST_GUESSES // 2]]:
-            if (trials := self._trials + 1) > _MOST_TRIALS:
+        copied = () if explained else doubt.sources
+        for name in [*guesses[: _MOST_GUESSES // 2], *latest[: _MOST_GUESSES // 2], *copied]:
+            if (trials := self._trials + 1) > _MOST_TRIALS or (chosen and name in copied):
                 break
             self._trials, before = trials, dict(found.known)
             found.known.pop(taken or "", None)
@@ -259,7 +301,11 @@ class Matching:
         self._values = values
         if chosen is None:
             return None
+        if chosen in copied:
+            self.copies[doubt.key] = chosen
+            return best
         found.known.pop(taken or "", None)
+        self.copies.pop(doubt.key, None)
         self._assign(self._ops[doubt.key[0]], doubt.tensor, chosen)
         return best
 
