@@ -13,23 +13,27 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
+from torch._inductor import config
 
 import adump
 from benchmarks.harness import figure, scratch
 
 
 def distilgpt2(dtype):
+    import transformers
+
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype)
     ids = torch.randint(50_000, (1, 32))
     return model, {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
 def resnet18(dtype):
-    config = transformers.ResNetConfig(
+    import transformers
+
+    sizes = transformers.ResNetConfig(
         depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10
     )
-    model = transformers.ResNetForImageClassification(config).to(dtype)
+    model = transformers.ResNetForImageClassification(sizes).to(dtype)
     return model, {"pixel_values": torch.randn(4, 3, 64, 64).to(dtype), "labels": torch.arange(4)}
 
 
@@ -46,6 +50,42 @@ def run(build, dtype, training, capture):
     return [output.logits, *gradients, *model.buffers(), torch.get_rng_state()]
 
 
+class Injected(torch.nn.Module):
+    """Both operators that Inductor can spoil, each fused with others."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.act = torch.nn.Linear(16, 35), torch.nn.ReLU()
+        self.norm, self.down = torch.nn.LayerNorm(35), torch.nn.Linear(35, 8)
+
+    def forward(self, x):
+        return (self.down(self.norm(self.act(self.up(x)))).abs().log1p() * 3).sum(-1)
+
+
+def injected_faults(path):
+    """Inductor's own, each in a training step. One that stops the compiler leaves no kernel."""
+    for operator, bug, dtype in (
+        ("relu", "accuracy", "float32"),
+        ("relu", "accuracy", "bfloat16"),
+        ("log1p", "accuracy", "float32"),
+        ("log1p", "accuracy", "bfloat16"),
+        ("relu", "runtime_error", "float32"),
+    ):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        model, x = Injected().to(getattr(torch, dtype)), torch.randn(6, 16)
+        with (
+            config.patch({f"cpp.inject_{operator}_bug_TESTING_ONLY": bug}),
+            adump.capture(path, torch=True, overwrite=True),
+            contextlib.suppress(RuntimeError),
+        ):
+            torch.compile(model)(x.to(model.up.weight.dtype)).sum().backward()
+        faults = [op for op in adump.diff(path).faults if op.type != "inductor.graph"]
+        said = [op.diagnosis.text if op.diagnosis else op.type for op in faults]
+        traced = len(said) == 1 and operator in said[0]
+        figure(f"injected {bug} in {operator}, {dtype}: traced {said}", traced, at_least=1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
@@ -53,6 +93,8 @@ def main():
     options = parser.parse_args()
     cases = itertools.product((False, True), (resnet18, distilgpt2), ("float32", "bfloat16"))
     with scratch() as folder:
+        if re.search(options.pattern, "injected"):
+            injected_faults((options.keep or folder) / "injected.h5")
         for training, build, dtype in cases:
             name = f"{build.__name__} {dtype} {'training' if training else 'inference'}"
             if not re.search(options.pattern, name):

@@ -57,7 +57,7 @@ def test_inductors_injected_fault_is_traced_to_its_operator(tmp_path):
     assert fault.type.startswith("inductor.cpp_fused")
     assert "aten.relu in 1 gives its input plus 1" in fault.results[0].diagnosis.text
     assert (fault.name.partition("/")[0], fault.call_site.file) == ("Sequential", __file__)
-    assert "0.weight" in result.ops[0].variables.values()
+    assert "0.weight" in generated(result)[0].variables.values()
 
 
 def test_a_capture_compiles_nothing_again(tmp_path):
