@@ -82,8 +82,8 @@ def injected_faults(path):
             torch.compile(model)(x.to(model.up.weight.dtype)).sum().backward()
         faults = [op for op in adump.diff(path).faults if op.type != "inductor.graph"]
         said = [op.diagnosis.text if op.diagnosis else op.type for op in faults]
-        traced = len(said) == 1 and operator in said[0]
-        figure(f"injected {bug} in {operator}, {dtype}: traced {said}", traced, at_least=1)
+        traced = bool(said) and all(operator in text for text in said)  # backward may redo it
+        figure(f"injected {bug} in {operator}, {dtype}: traced", traced, at_least=1)
 
 
 def main():

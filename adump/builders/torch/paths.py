@@ -39,7 +39,7 @@ class ModulePaths:
 
     def members(self, path: str) -> tuple[str, dict[str, str]]:
         """The prefix of a module's members, and the class of each by its path."""
-        prefix, classes = "", {}
+        prefix, classes = "", dict[str, str]()
         for module, named in list(self._named.items()):
             if named.path == path:
                 prefix, members = named.prefix, module.named_modules(prefix=named.prefix)
