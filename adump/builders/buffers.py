@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from adump.builders.launch import Launch
 from adump.model import adapters, digests
@@ -61,11 +62,11 @@ class Buffers:
         if launch.placed or not (launch.followed or _layout_matters(launch.tensors)):
             return
         launch.followed = True
-        spots = [self.spot(info.tensor) for info in launch.tensors]
-        self._join_borrowed(spots)
-        launch.tensors = tuple(
-            info.but(spot=spot) for info, spot in zip(launch.tensors, spots, strict=True)
-        )
+        tensors = [replace(info, spot=self.spot(info.tensor)) for info in launch.tensors]
+        spots = [info.spot for info in tensors if info.spot]
+        if True in [spot.location.borrowed for spot in spots]:
+            self._join_borrowed(spots)
+        launch.tensors = tuple(tensors)
 
     def left(self, launch: Launch) -> None:
         """Count a kernel's writes. A result that only views one of its inputs is none."""
@@ -83,15 +84,12 @@ class Buffers:
             if info.type and not joined and (spot := self.spot(info.tensor)):
                 if declared or spot.buffer not in given:
                     write(spot, launch.order)
-                info = info.but(spot=spot)
+                info = replace(info, spot=spot)
             tensors.append(info)
         launch.tensors = tuple(tensors)
 
-    def _join_borrowed(self, spots: list[Spot | None]) -> None:
+    def _join_borrowed(self, found: list[Spot]) -> None:
         """Put arguments that share memory through two owners into one buffer, for this call."""
-        found = [spot for spot in spots if spot]
-        if not any(spot.location.borrowed for spot in found):
-            return
         found.sort(key=lambda spot: spot.location.base + spot.location.start)
         groups: list[list[Spot]] = []
         for spot in found:
@@ -114,7 +112,9 @@ def checked_place(spot: Spot, digest: str) -> Place:
     if not digest and (location.borrowed or not buffer.watched):
         most = _SMALL_BUFFER + _SMALLEST_SHARE * location.nbytes
         if location.size <= most and location.on_host:
-            digest = digests.digest([memory(location, 0, location.size)], location.size)
+            data = memory(location, 0, location.size)
+            small = location.size <= digests.CHUNK_BYTES
+            digest = digests.small_digest(data) if small else digests.digest([data], len(data))
         elif not buffer.watched:
             return Place(buffer.number, location.offset)
     if digest and digest != buffer.digest:

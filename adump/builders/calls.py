@@ -1,5 +1,6 @@
 """Recording a Python call as an operator: finding the tensors in its arguments and result."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -17,6 +18,15 @@ from adump.model.values import Opaque, TensorRef, map_leaves
 
 R = TypeVar("R")
 
+_MOST_BINDINGS = 64
+_INPUT, _OUTPUT = TensorType.INPUT, TensorType.OUTPUT  # looking up an enum's member is slow
+_SCALARS = frozenset([int, float, bool, str, type(None)])
+_reference_to = functools.lru_cache(1024)(TensorRef)
+
+
+class _Place(int):
+    """An argument's position among all those of a call."""
+
 
 def split_arguments(
     arguments: Mapping[str, Any], roles: Mapping[str, TensorType]
@@ -25,18 +35,23 @@ def split_arguments(
     tensors: list[TensorInfo] = []
     counts = [0, 0, 0]
     plain = {}
+
+    def refer(leaf: Any) -> Any:
+        if not adapters.is_tensor(leaf):
+            return leaf
+        role = roles.get(name, _INPUT)
+        tensors.append(TensorInfo(leaf, role, name))
+        counts[role] += 1
+        return _reference_to(role, counts[role] - 1)
+
     for name, value in arguments.items():
-        role = roles.get(name, TensorType.INPUT)
-
-        def refer(leaf: Any, name: str = name, role: TensorType = role) -> Any:
-            if not adapters.is_tensor(leaf):
-                return leaf
-            tensors.append(TensorInfo(leaf, role, name))
-            counts[role] += 1
-            return TensorRef(role, counts[role] - 1)
-
         try:
-            plain[name] = map_leaves(refer, value)
+            if type(value) in _SCALARS:
+                plain[name] = value
+            else:
+                plain[name] = (
+                    refer(value) if type(value) is np.ndarray else map_leaves(refer, value)
+                )
         except AdumpError as error:
             plain[name] = Opaque(str(error))
     return tuple(tensors), plain
@@ -44,14 +59,16 @@ def split_arguments(
 
 def add_results(launch: Launch, result: Any) -> None:
     """Add what a kernel returned to its outputs, unless it was declared as one."""
-    add_parts(launch, adapters.named_parts(result))
+    add_parts(
+        launch, [("", result)] if type(result) is np.ndarray else adapters.named_parts(result)
+    )
 
 
 def add_parts(launch: Launch, parts: Iterable[tuple[str, Any]]) -> None:
-    declared = [info.tensor for info in launch.tensors if info.type is TensorType.OUTPUT]
+    declared = [info.tensor for info in launch.tensors if info.type is _OUTPUT]
     for name, part in parts:
         if adapters.is_tensor(part):
-            if not any(part is out or adapters.overlaps(part, out) for out in declared):
+            if not (declared and any(part is o or adapters.overlaps(part, o) for o in declared)):
                 launch.output(part, name)
         elif not adapters.is_number(part):
             launch.unstored += (f"{name} ({type(part).__name__})" if name else type(part).__name__,)
@@ -80,6 +97,7 @@ class RecordedFunction(Generic[R]):
             self._signature = inspect.signature(function)
         except ValueError:  # compiled code often has none
             self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._bindings: dict[tuple[object, ...], dict[str, Any]] = {}
         outputs = self._named("outputs", outputs, "out")
         workspaces = self._named("workspaces", workspaces, "workspace")
         self.roles = dict.fromkeys(outputs, TensorType.OUTPUT)
@@ -96,7 +114,7 @@ class RecordedFunction(Generic[R]):
         return names
 
     def info(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorInfo:
-        tensors, arguments = split_arguments(dict(self._arguments(args, kwargs)), self.roles)
+        tensors, arguments = split_arguments(self._arguments(args, kwargs), self.roles)
         return call_info(self.type, self.name, tensors, arguments, self.details)
 
     def call(self, function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
@@ -115,9 +133,19 @@ class RecordedFunction(Generic[R]):
             add_results(launch, result)
         return result
 
-    def _arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Iterator[tuple[str, Any]]:
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """By name. Binding is slow, so it is done once for each way of calling."""
+        way = len(args), *kwargs
+        if (bound := self._bindings.get(way)) is None:
+            places = [_Place(at) for at in range(len(args) + len(kwargs))]
+            named = dict(zip(kwargs, places[len(args) :], strict=True))
+            bound = dict(self._bind(places[: len(args)], named))
+            if len(self._bindings) < _MOST_BINDINGS:
+                self._bindings[way] = bound
+        given = *args, *kwargs.values()
+        return {name: given[at] if type(at) is _Place else at for name, at in bound.items()}
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError:  # the call itself is about to raise this, with a better message

@@ -73,11 +73,9 @@ class Encoder:
         begin.train_step, begin.token = launch.train_step, launch.token_number
         if info.arguments:
             begin.arguments = values.encode_all(info.arguments)
-            begin.notes = tuple(
-                f"argument {name!r} was not stored: {data['$opaque']}"
-                for name, data in begin.arguments.items()
-                if type(data) is dict and "$opaque" in data
-            )
+            for name, data in begin.arguments.items():
+                if type(data) is dict and "$opaque" in data:
+                    begin.notes += (f"argument {name!r} was not stored: {data['$opaque']}",)
         if details := info.details:
             begin.module, begin.precision = details.module, details.precision
             begin.context = values.encode_all(details.context or {}) or None

@@ -4,6 +4,8 @@ import threading
 import weakref
 from collections import deque
 
+from msgspec import Struct
+
 from adump.builders.holding import described, held_bytes
 from adump.builders.launch import Launch
 from adump.model.info import TensorInfo
@@ -15,16 +17,15 @@ _Key = tuple[int, int, int, int]
 _RELEASED = "not stored: it was freed before the exception was reported"
 
 
-class Entry:
+class Entry(Struct):
     """A registered launch, or only its index if the dump already holds all of it."""
 
-    # Class-level defaults, since most entries leave these alone.
-    others = 0  # earlier launches of its kind with the same ids
-    reported = False
+    launch: Launch | None
+    order: int
+    index: int | None
+    others: int = 0  # earlier launches of its kind with the same ids
+    reported: bool = False
     weak: list[weakref.ref[object] | None] | None = None
-
-    def __init__(self, launch: Launch | None, order: int, index: int | None) -> None:
-        self.launch, self.order, self.index = launch, order, index
 
     def tensors(self) -> tuple[TensorInfo, ...]:
         """The launch's tensors. One that has been freed is only described."""

@@ -60,6 +60,8 @@ def encode(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if value is None or kind in (bool, str):
         return value
+    if kind is TensorRef:
+        return {"$tensor": [int(value.type), value.index]}
     if kind is int:
         return value if value.bit_length() < 64 else {"$int": hex(value)}
     if kind is float:
@@ -68,8 +70,6 @@ def encode(value: Any, depth: int = 0) -> Any:
         raise AdumpError(_TOO_DEEP)
     depth += 1
     match value:
-        case TensorRef():
-            return {"$tensor": [int(value.type), value.index]}
         case Opaque():
             return {"$opaque": value.text}
         case list():
