@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import adump
-from adump.analysis.pair.operators import Outline, pair
+from adump.analysis.pair.columns import Columns
+from adump.analysis.pair.operators import pair
 from benchmarks.harness import ADUMP, figure, measure, race, scratch
 
 
@@ -77,7 +78,7 @@ def write_edited(path, count, share):
 
 def pairing(folder):
     def pair_dumps(paths):
-        sides = [[Outline.of(op) for op in adump.open(path).ops] for path in paths]
+        sides = [Columns(adump.open(path).summaries(), {}) for path in paths]
         found = sum(None not in item[:2] for item in pair(*sides, {}))
         assert found > 0.99 * len(sides[1])
 

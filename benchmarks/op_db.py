@@ -20,7 +20,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adump
-from adump.analysis.pair.operators import Pair
+from adump.analysis.pair.pairs import Pair
 from adump.analysis.rules_file import RulesFile
 from adump.analysis.schedule.parts import rank_parts
 from adump.analysis.schedule.tasks import BY_REFERENCE, gather_task

@@ -8,7 +8,7 @@ from adump.analysis import nonfinite
 from adump.analysis.compare.comparison import Basis
 from adump.analysis.rules_file import RulesFile
 from adump.analysis.schedule.replicas import NO_MAJORITY
-from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, with_verdict
 from adump.model.dump import Dump
 from adump.model.errors import Caveat
 from adump.storage import family
@@ -37,7 +37,7 @@ class FirstNonfinite:
 def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]:
     """The search reads every tensor, so it runs only if a NaN was seen or the run ends badly."""
     search = nonfinite.Search()
-    if not any(r.comparison.actual_nan for op in ops for r in op.results):
+    if not any(r.comparison.actual_nan for op, _ in counted(ops) for r in op.results):
         ends = (op for part in dump.parts() for op in part.ops[-_LAST_OPERATORS:])
         last = {part.ops[-1].index for part in dump.parts() if part.ops}
         if not any(s.has_nan or (s.outputs and s.op.index in last) for s in search.sightings(ends)):
@@ -66,37 +66,37 @@ def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:
 
 
 def unchecked_types(ops: Sequence[OpResult]) -> Counter[str]:
-    return Counter(op.type for op in ops if op.verdict is Verdict.UNCHECKED and op.computes)
+    return Counter(op.type for op in with_verdict(ops, Verdict.UNCHECKED) if op.computes)
 
 
 def skipped_for_digests(ops: Sequence[OpResult]) -> int:
     """How many operators match only in that their bytes are their partners'."""
-    paired = (op for op in ops if op.verdict is Verdict.MATCH and op.against is Against.DUMP)
     return sum(
-        all(r.comparison.basis is Basis.DIGEST for r in op.results) for op in paired if op.computes
+        count
+        for op, count in counted(ops)
+        if op.verdict is Verdict.MATCH and op.against is Against.DUMP and op.computes
+        if all(r.comparison.basis is Basis.DIGEST for r in op.results)
     )
 
 
 def notes(ops: Sequence[OpResult]) -> Iterator[str]:
-    matches = [op for op in ops if op.verdict is Verdict.MATCH]
-    told = Counter(
-        note
-        for op in matches
-        for note in {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
-        if isinstance(note, Caveat)
-    )
+    matches = [(op, count) for op, count in counted(ops) if op.verdict is Verdict.MATCH]
+    told = Counter[str]()
+    for op, count in matches:
+        own = {*op.notes, *(note for r in op.results for note in r.comparison.notes)}
+        told.update({note: count for note in own if isinstance(note, Caveat)})
     yield from (f"for {count:,} of the matches: {note}" for note, count in sorted(told.items()))
-    if count := sum(any(r.comparison.actual_nan for r in op.results) for op in matches):
+    if count := sum(n for op, n in matches if any(r.comparison.actual_nan for r in op.results)):
         yield f"{count:,} of the matches hold NaN where it is expected; see `adump ls --nonfinite`"
-    wrong = Verdict.FAULT, Verdict.INHERITED
-    if any(op.paired_by == NO_MAJORITY and op.verdict in wrong for op in ops):
+    wrong = with_verdict(ops, Verdict.FAULT, Verdict.INHERITED)
+    if any(op.paired_by == NO_MAJORITY for op in wrong):
         yield "where ranks make no majority, either side of a pair may be the odd one"
 
 
 def unused_patterns(rules: RulesFile, dumps: Sequence[Dump]) -> Iterator[str]:
     given = [("the tolerance for", patterns) for patterns, _ in rules.tolerances]
     given += [("ignoring", patterns) for patterns in (rules.ignore.each() if rules.ignore else ())]
-    names = {op.name for dump in dumps for op in dump.ops} if given else set()
+    names = {op.name for dump in dumps for op in dump.summaries()} if given else set()
     for what, patterns in given:
         if not any(name in patterns for name in names):
             yield f"{what} {str(patterns)!r} in {rules.path} fits no operator"

@@ -1,7 +1,6 @@
 """`adump.diff`: pair the operators, gather facts, decide the verdicts and diagnose the faults."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
@@ -11,16 +10,16 @@ from pathlib import Path
 from adump.analysis import coverage
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnosing import diagnose_faults
-from adump.analysis.pair.operators import WARM_UP, Pair
+from adump.analysis.gathering import Work, judge
+from adump.analysis.pair.pairs import WARM_UP, Pair
 from adump.analysis.regions.comparing import Findings
 from adump.analysis.results import DiffResult
 from adump.analysis.rules_file import RulesFile, read_rules_file
 from adump.analysis.schedule import tasks
 from adump.analysis.schedule.parts import rank_parts
 from adump.analysis.schedule.replicas import replica_pairs
-from adump.analysis.schedule.tasks import BY_REFERENCE, Job, RankPairs, TaskRunner
+from adump.analysis.schedule.tasks import BY_REFERENCE, Job, TaskRunner
 from adump.analysis.verdict import repeats
-from adump.analysis.verdict.deciding import decide_all
 from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import OpResult
@@ -34,10 +33,9 @@ from adump.readers.arrays import exported
 
 DumpOrPath = str | os.PathLike[str] | Dump
 
-_TASK_OPS = 1000
-_TASK_BYTES = 128 << 20
 # Where the programs are the same, only their results are wanted, and those are near the end.
 _LAST_OPERATORS = 5000
+_LAST_EQUAL_OPERATORS = 200  # where all of those are equal, a few results say as much
 
 
 def diff(
@@ -84,18 +82,16 @@ def diff(
         # Another process could not open a dump that exists only in this one's memory.
         runner = TaskRunner(finder, executor if all(dump.options for dump in dumps) else None)
         problems = [problem for dump in dumps for problem in _problems(dump)]
-        paired = (
-            replica_pairs(runner, ours, exact)
-            if across_ranks
-            else _pair_ranks(runner, job, problems)
-        )
-        notes = list(_warm_ups(paired))
-        logic: list[Findings | None] = [None] * len(paired)
+        if across_ranks:
+            works = [Work(*paired) for paired in replica_pairs(runner, ours, exact)]
+        else:
+            works = _pair_ranks(runner, job, problems)
+        notes = list(_warm_ups(works))
         if expected is not None:
-            logic = runner.map(tasks.regions_task, paired)
-        ranks = _gather(runner, paired, logic, progress)
-        ops, gathered = decide_all(ranks), [facts for rank in ranks for facts in rank]
-        findings = [] if expected is None else _with_results(runner, paired, logic, gathered)
+            _compare_programs(runner, works)
+        ops = judge(runner, works, progress)
+        gathered = [facts for work in works for facts in work.facts]
+        findings = [] if expected is None else _with_results(runner, works)
         notes += dict.fromkeys(note for found in findings for note in found.notes)
         notes += repeats.notes(gathered)
         judged = sum(op.index is not None for op in ops)
@@ -138,7 +134,7 @@ def _problem(facts: Facts) -> str:
 def _check_pairs(rules: RulesFile, dumps: Sequence[Dump]) -> None:
     if rules.pairs and len(dumps) == 2:
         for dump, wanted in zip(dumps, (rules.pairs, rules.pairs.values()), strict=True):
-            names = {op.name for op in dump.ops}
+            names = {op.name for op in dump.summaries()}
             for name in set(wanted) - names:
                 raise AdumpError(
                     f"{rules.path} pairs {name!r}, which is not in {dump.path}."
@@ -146,10 +142,10 @@ def _check_pairs(rules: RulesFile, dumps: Sequence[Dump]) -> None:
                 )
 
 
-def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankPairs]:
+def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[Work]:
     if not job.expected:
         return [
-            (part, None, [Pair(index, None, BY_REFERENCE) for index in part.indices])
+            Work(part, None, [Pair(index, None, BY_REFERENCE) for index in part.indices])
             for part in job.actual
         ]
     ours, theirs = (
@@ -164,14 +160,19 @@ def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[RankP
         what = f"child process {process} of rank {rank}" if process else f"rank {rank}"
         lacking = "expected" if (rank, process) in ours else "actual"
         problems.append(f"{what} is missing from the {lacking} run")
-    return [
-        (*side, pairs)
-        for side, pairs in zip(sides, runner.map(tasks.pair_task, sides), strict=True)
-    ]
+    paired = runner.map_ranks(tasks.pair_task, sides)
+    return [Work(*side, found.pairs, found) for side, found in zip(sides, paired, strict=True)]
 
 
-def _warm_ups(paired: Sequence[RankPairs]) -> Iterator[str]:
-    lone = [pair for *_, pairs in paired for pair in pairs if pair.how == WARM_UP]
+def _compare_programs(runner: TaskRunner, works: Sequence[Work]) -> None:
+    calls = [(work.ours, work.theirs, work.pairs, work.to_judge) for work in works]
+    for work, found in zip(works, runner.map_ranks(tasks.regions_task, calls), strict=True):
+        if found:
+            work.logic, work.pairs, work.equal = found, found.pairs, None
+
+
+def _warm_ups(works: Sequence[Work]) -> Iterator[str]:
+    lone = [pair for work in works for pair in work.to_judge if pair.how == WARM_UP]
     ours = sum(pair.actual is not None for pair in lone)
     aligned = "steps were aligned by their inputs"
     if ours:
@@ -180,71 +181,23 @@ def _warm_ups(paired: Sequence[RankPairs]) -> Iterator[str]:
         yield f"{aligned}; {theirs:,} operators of the expected run's warm-up were left out"
 
 
-def _with_results(
-    runner: TaskRunner,
-    paired: Sequence[RankPairs],
-    logic: Sequence[Findings | None],
-    gathered: Sequence[Facts],
-) -> list[Findings]:
+def _with_results(runner: TaskRunner, works: Sequence[Work]) -> list[Findings]:
     """Add the final results of the ranks that were not compared as programs."""
-    compared = {
-        facts.subject.index: facts.partner.results[0].comparison
-        for facts in gathered
-        if len(facts.partner.results) == 1
-    }
     calls = []
-    for (ours, theirs, pairs), found in zip(paired, logic, strict=True):
-        if ours and theirs and found is None:
-            last = pairs[-_LAST_OPERATORS:]
-            indices = (pair.actual for pair in last if pair.actual is not None)
+    for work in works:
+        if work.ours and work.theirs and work.logic is None:
+            last = work.pairs[-_LAST_OPERATORS:]
+            if len(work.pairs) > len(last) and set(last).isdisjoint(work.to_judge[-len(last) :]):
+                last = last[-_LAST_EQUAL_OPERATORS:]
             known = {
-                at: compared[at + ours.offset] for at in indices if at + ours.offset in compared
+                facts.subject.position: facts.partner.results[0].comparison
+                for facts in work.facts[-len(last) :]
+                if len(facts.partner.results) == 1
             }
-            calls.append((replace(ours, indices=()), replace(theirs, indices=()), last, known))
-    return [*filter(None, logic), *runner.map(tasks.outputs_task, calls)]
-
-
-def _gather(
-    runner: TaskRunner,
-    paired: Sequence[RankPairs],
-    logic: Sequence[Findings | None],
-    progress: Callable[[int, int], object] | None,
-) -> list[list[Facts]]:
-    """Each rank's facts, in the order of its operators."""
-    calls = []
-    for (ours, theirs, first_pairs), findings in zip(paired, logic, strict=True):
-        pairs = findings.pairs if findings else first_pairs
-        standings = findings.standings if findings else [None] * len(pairs)
-        home = ours or theirs
-        assert home is not None
-        stored = home.source.path.stat().st_size if runner.executor else 0
-        count = max(len(pairs) / _TASK_OPS, stored / _TASK_BYTES, 1)
-        if progress and runner.executor is None:
-            count = max(count, 100 / len(paired))
-        size = max(math.ceil(len(pairs) / count), 1)
-        ours, theirs = (part and replace(part, indices=()) for part in (ours, theirs))
-        calls += [
-            (ours, theirs, pairs[at : at + size], standings[at : at + size])
-            for at in range(0, len(pairs), size)
-        ]
-    total, done = sum(len(call[-1]) for call in calls), 0
-
-    def advance(position: int) -> None:
-        nonlocal done
-        done += len(calls[position][-1])
-        if progress:
-            progress(done, total)
-
-    ranks: dict[tuple[int | None, int], list[Facts]] = {}
-    gathered = runner.map(tasks.gather_task, calls, advance)
-    for (ours, theirs, *_), found in zip(calls, gathered, strict=True):
-        process = max(part.process for part in (ours, theirs) if part)
-        for facts in found:
-            ranks.setdefault((facts.subject.rank, process), []).append(facts)
-    if len(paired) > len(ranks):  # against several ranks, one rank's operators come in pieces
-        for rank in ranks.values():
-            rank.sort(key=lambda facts: facts.subject.position)
-    return list(ranks.values())
+            ours, theirs = (replace(part, indices=()) for part in (work.ours, work.theirs))
+            calls.append((ours, theirs, last, known))
+    logic = (work.logic for work in works if work.logic)
+    return [*logic, *runner.map_ranks(tasks.outputs_task, calls)]
 
 
 def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]) -> Iterator[str]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adump.analysis.coverage import FirstNonfinite
+from adump.analysis.coverage import FirstNonfinite, unchecked_types
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.schedule.tasks import Job
-from adump.analysis.verdict.results import OpResult, Verdict
+from adump.analysis.verdict.results import OpResult, Verdict, counted, with_verdict
 from adump.model import notebook
 
 if TYPE_CHECKING:
@@ -40,13 +40,16 @@ class DiffResult:
 
     @property
     def counts(self) -> dict[Verdict, int]:
-        found = Counter(op.verdict for op in self.ops)
+        match = Verdict.MATCH  # looking it up for each of a million operators would show
+        others = [op for op in self.ops if op.verdict is not match]
+        found = Counter(op.verdict for op in others)
+        found[Verdict.MATCH] = len(self.ops) - len(others)
         return {verdict: found[verdict] for verdict in Verdict}
 
     @property
     def faults(self) -> list[OpResult]:
         """The `fault` and `failed` operators, earliest first, and each after those inside it."""
-        found = [op for op in self.ops if op.is_culprit]
+        found = with_verdict(self.ops, Verdict.FAULT, Verdict.FAILED)
         if len({op.rank for op in found}) > 1:  # hosts' clocks differ, but program order does not
             found.sort(key=lambda op: (op.step, op.position))
         ordered, enclosing = list[OpResult](), list[OpResult]()
@@ -73,11 +76,12 @@ class DiffResult:
             return 1
         if self.errors or not counts[Verdict.MATCH]:
             return 2
-        unchecked = any(
-            (op.verdict is Verdict.UNCHECKED and op.computes) or op.on_statistics for op in self.ops
-        )
-        unproved = unchecked or self.left_out or self.unrecorded
-        return int(bool(counts[Verdict.UNMATCHED] or self.problems or (self.strict and unproved)))
+        unproved = self.strict and self._is_unproved()
+        return int(bool(counts[Verdict.UNMATCHED] or self.problems or unproved))
+
+    def _is_unproved(self) -> bool:
+        on_statistics = any(op.on_statistics for op, _ in counted(self.ops))
+        return bool(unchecked_types(self.ops) or on_statistics or self.left_out or self.unrecorded)
 
     @property
     def passed(self) -> bool:

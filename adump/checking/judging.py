@@ -5,7 +5,7 @@ from pathlib import Path
 
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diffing import diff
-from adump.analysis.pair.operators import Pair
+from adump.analysis.pair.pairs import Pair
 from adump.analysis.rules_file import RulesFile
 from adump.analysis.schedule.parts import rank_parts
 from adump.analysis.schedule.tasks import BY_REFERENCE, gather_task

@@ -70,9 +70,9 @@ def diff(
             *dumps, references=functions, executor=executor, progress=progress, **settings
         )
     if as_json:
-        click.echo(formats.to_json(diff_view.diff_data(result)))
+        options.echo_pieces(formats.json_pieces(diff_view.diff_data(result)))
     elif as_csv:
-        options.echo(formats.to_csv([op.row() for op in result.ops]).splitlines())
+        options.echo(formats.csv_lines((op.row() for op in result.ops), diff_view.columns(result)))
         missed = (f"not recorded: {what}" for what in result.unrecorded)
         for remark in (*result.problems, *missed, *result.notes):
             click.echo(f"adump: warning: {safe(remark)}", err=True)

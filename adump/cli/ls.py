@@ -10,7 +10,7 @@ from adump.cli import options
 
 if TYPE_CHECKING:
     from adump.model.dump import Dump
-    from adump.model.operator import Operator
+    from adump.model.summary import Summary
 
 
 @click.command()
@@ -36,6 +36,8 @@ def ls(
     dump: Path, nonfinite: bool, as_json: bool, as_csv: bool, opener: options.Opener, **filters: Any
 ) -> None:
     """List a dump's operators."""
+    from msgspec.structs import asdict
+
     from adump.analysis.nonfinite import Search, firsts
     from adump.report import formats, listing
 
@@ -45,23 +47,25 @@ def ls(
         extra: dict[str, Any] = {}
         if nonfinite:
             search = Search()
-            sightings = list(search.sightings(ops))
+            sightings = list(search.sightings(opened.ops[op.index] for op in ops))
             earliest = firsts(opened, sightings)
-            rows = [listing.sighting_row(sighting) for sighting in sightings]
+            rows: Iterable[dict[str, Any]] = map(listing.sighting_row, sightings)
+            columns = [*listing.COLUMNS, *(listing.SIGHTING_COLUMNS if sightings else ())]
             lines = listing.nonfinite_lines(opened, sightings, earliest, search.unseen)
             first = listing.sighting_row(earliest[0]) if earliest else None
             extra = {"first_nonfinite": first, "unsearched_tensors": search.unseen}
         else:
-            rows = [listing.op_row(op) for op in ops]
-            lines = listing.listing_lines(opened, rows)
+            listed = list(listing.op_rows(ops))
+            rows, columns = map(asdict, listed), list(listing.COLUMNS)
+            lines = listing.listing_lines(opened, listed)
         if as_json:
             names = ("format", "incomplete", "problems", "metadata")
             about = {name: getattr(opened, name) for name in names}
             ranks = listing.rank_rows(opened)
             about |= {"ranks": ranks, "steps": listing.step_rows(opened.steps)}
-            click.echo(formats.to_json({"ops": rows, **extra, **about}))
+            options.echo_pieces(formats.json_pieces({"ops": rows, **extra, **about}))
         elif as_csv:
-            options.echo(formats.to_csv(rows, listing.COLUMNS).splitlines())
+            options.echo(formats.csv_lines(rows, columns))
         else:
             options.echo(lines)
 
@@ -75,7 +79,7 @@ def _filtered(
     train_step: str | None,
     token: str | None,
     rank: str | None,
-) -> "Iterable[Operator]":
+) -> "Iterable[Summary]":
     from adump.model.selection import Numbers, Patterns
 
     wanted: dict[str, Any] = {
@@ -90,7 +94,11 @@ def _filtered(
     tests = [(field, allowed) for field, allowed in wanted.items() if allowed]
     own_rank = dump.metadata.get("rank")
 
-    def value(op: "Operator", field: str) -> Any:
-        return own_rank if field == "rank" and op.rank is None else getattr(op, field)
+    def passes(op: "Summary") -> bool:
+        for field, allowed in tests:
+            value = getattr(op.like if field in ("type", "status") else op, field)
+            if (own_rank if field == "rank" and value is None else value) not in allowed:
+                return False
+        return True
 
-    return (op for op in dump.ops if all(value(op, field) in allowed for field, allowed in tests))
+    return filter(passes, dump.summaries()) if tests else dump.summaries()

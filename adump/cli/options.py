@@ -111,6 +111,13 @@ def echo(lines: Iterable[str]) -> None:
         click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def echo_pieces(pieces: Iterable[str]) -> None:
+    """Print one long line of ASCII."""
+    for piece in pieces:
+        click.echo(piece, nl=False)
+    click.echo()
+
+
 def _coloured(line: str) -> str:
     word, gap, rest = line.partition("  ")
     return click.style(word, _COLOURS[word], bold=True) + gap + rest if word in _COLOURS else line

@@ -58,7 +58,7 @@ def precision(
     elif as_csv:
         kind = results.TensorNoise if settings["tensors"] else results.ModulePrecision
         rows = [asdict(row) for row in (found.tensors if settings["tensors"] else found.modules)]
-        options.echo(formats.to_csv(rows, [column.name for column in fields(kind)]).splitlines())
+        options.echo(formats.csv_lines(rows, [column.name for column in fields(kind)]))
         for note in found.notes:
             click.echo(f"adump: warning: {safe(note)}", err=True)
     else:

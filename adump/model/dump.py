@@ -13,6 +13,7 @@ from adump.model.errors import AdumpError, suggestion
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.structure import ModuleCall, Step
+from adump.model.summary import Summary
 from adump.model.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -136,6 +137,10 @@ class Dump:
         """The other dumps that this one is made of, each with the index of its first operator."""
         parts = [part for part in self.parts() if part is not self]
         return list(zip(parts, _starts(len(part.ops) for part in parts), strict=False))
+
+    def summaries(self) -> Iterator[Summary]:
+        """Every operator in brief. Some formats give these far more quickly than `ops`."""
+        return map(Summary.of, self.ops)
 
     @property
     def steps(self) -> Sequence[Step]:

@@ -12,6 +12,7 @@ from adump.model.dump import Dump, Operators, Use
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.selection import Numbers
+from adump.model.summary import Summary
 from adump.storage import family, unrecorded
 
 _MOST_RANKS = 1 << 20
@@ -61,6 +62,13 @@ class Run(Dump):
         op = self._parts[at].ops[index - start]
         parent = None if op.parent is None else start + op.parent
         return replace(op, index=index, parent=parent, rank=self._ranks[at])
+
+    def summaries(self) -> Iterator[Summary]:
+        for part, start, rank in zip(self._parts, self._starts, self._ranks, strict=False):
+            for op in part.summaries():
+                op.index, op.rank = start + op.index, rank
+                op.parent = None if op.parent is None else start + op.parent
+                yield op
 
     def parts(self) -> Sequence[Dump]:
         return self._parts

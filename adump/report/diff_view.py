@@ -9,7 +9,7 @@ from adump.analysis.compare.comparison import ALL_NAN, EMPTY, Basis
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.causes import NoReference
-from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, with_verdict
 from adump.report import commands, results_view, text
 from adump.report.text import field, number, plural, safe
 
@@ -35,7 +35,7 @@ def summary(result: DiffResult) -> str:
     counts = result.counts
     always = (Verdict.MATCH, Verdict.FAULT, Verdict.UNCHECKED)
     parts = [f"{n:,} {verdict}" for verdict, n in counts.items() if n or verdict in always]
-    if idle := sum(op.verdict is Verdict.UNCHECKED and not op.computes for op in result.ops):
+    if idle := sum(not op.computes for op in with_verdict(result.ops, Verdict.UNCHECKED)):
         parts[-1] += f" ({idle:,} of them compute nothing)"
     if result.ignored:
         parts.append(f"{result.ignored:,} ignored")
@@ -72,8 +72,9 @@ def _limits(result: DiffResult) -> str:
         said.append(f"Unchecked: {count_of} ({_counted(types)}); {_how_to_check(result)}")
     if count := coverage.skipped_for_digests(result.ops):
         said.append(f"{count:,} matched by equal digests, so no data was read and no reference ran")
+    notes = [(r.comparison.notes, count) for op, count in counted(result.ops) for r in op.results]
     for note, words in ((ALL_NAN, "were all NaN"), (EMPTY, "were empty")):
-        if count := sum(note in r.comparison.notes for op in result.ops for r in op.results):
+        if count := sum(count for own, count in notes if note in own):
             said.append(f"{count:,} of the tensors compared {words}")
     if result.left_out:
         said.append(f"Not read: {plural(len(result.left_out), 'file')}")
@@ -229,12 +230,12 @@ def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
         for label, value in results_view.fields(result):
             yield from field(label, value)
         yield ""
-    inherited = [op for op in result.ops if op.verdict is Verdict.INHERITED]
+    inherited = with_verdict(result.ops, Verdict.INHERITED)
     sources = [op for op in inherited if op.is_source]
     shown = (faults + sources or inherited[:1])[:_IN_FULL]
     for op in shown:
         yield from _in_full(result, op, alike.get(op.index, ()))
-    unmatched = [op for op in result.ops if op.verdict is Verdict.UNMATCHED]
+    unmatched = with_verdict(result.ops, Verdict.UNMATCHED)
     if everything:
         yield from _in_brief(result.ops, len(result.ops), {})
     else:
@@ -249,8 +250,8 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
     if ways:
         yield "paired", ", ".join(f"{count:,} by {how}" for how, count in ways.most_common())
     unchecked: dict[str, Counter[str]] = {}
-    for op in result.ops:
-        if op.verdict is Verdict.UNCHECKED and op.computes:
+    for op in with_verdict(result.ops, Verdict.UNCHECKED):
+        if op.computes:
             unchecked.setdefault(op.reason, Counter())[op.type] += 1
     for reason, types in sorted(unchecked.items(), key=lambda item: -item[1].total())[:5]:
         yield "unchecked", f"{types.total():,}: {reason} ({_counted(types)})"
@@ -269,12 +270,21 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
 
 def _closing(result: DiffResult) -> Iterator[str]:
     yield safe(summary(result))
+    said = statement(result) if result.errors else None  # it may be the first of them
     for label, value in remarks(result):
-        if value != statement(result):
+        if value != said:
             yield from field(label, value)
 
 
+def columns(result: DiffResult) -> list[str]:
+    """The keys of the operators' rows. Only one with results can have more than the first."""
+    ops = (*result.ops[:1], *(op for op, _ in counted(result.ops)))
+    return list(dict.fromkeys(name for op in ops for name in op.row()))
+
+
 def diff_data(result: DiffResult) -> dict[str, Any]:
+    """For `json_pieces`."""
+
     def tensor(found: TensorResult) -> dict[str, Any]:
         about = {"label": found.label, "dtype": found.dtype, "shape": found.shape}
         figures = {"comparison": found.comparison, "metrics": found.comparison.metrics}
@@ -307,5 +317,5 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
         "left_out": result.left_out,
         "unrecorded": result.unrecorded,
         "first_nonfinite": result.first_nonfinite,
-        "ops": [*map(operator, result.ops)],
+        "ops": map(operator, result.ops),
     }

@@ -2,32 +2,65 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from adump.analysis.nonfinite import Count, Role, Sighting
 from adump.model.dump import Dump
 from adump.model.operator import Operator
 from adump.model.records import Status
 from adump.model.structure import Step, StepKind
+from adump.model.summary import Summary
 from adump.model.tensor import Tensor
 from adump.report import text
 from adump.report.text import command, field, plural
 from adump.storage import unrecorded
 
-COLUMNS = ("index", "type", "name", "status", "step", "rank", "inputs", "outputs", "exception")
 _MOST_NAMED = 3
 _SEARCHED_TAIL = 1000  # how many of a rank's last operators are searched for an unfinished one
+
+
+class Row(Struct, gc=False):
+    """An operator in a listing."""
+
+    index: int
+    type: str
+    name: str
+    status: str
+    step: int
+    rank: int | None
+    inputs: str
+    outputs: str
+    exception: str
+
+
+COLUMNS = Row.__struct_fields__
+SIGHTING_COLUMNS = "nonfinite", "input_nan", "input_inf", "output_nan", "output_inf"
+
+
+def op_rows(ops: Iterable[Summary]) -> Iterator[Row]:
+    """The rows of one form share their texts."""
+    forms: dict[int, tuple[str, str, str, str, str]] = {}
+    for op in ops:
+        if not (op.form and (texts := forms.get(op.form))):
+            like = op.like
+            tensors = _signatures(like.inputs), _signatures(like.outputs)
+            texts = like.type, str(like.status), *tensors, str(like.exception or like.damage)
+            forms[op.form] = texts
+        kind, status, inputs, outputs, exception = texts
+        yield Row(op.index, kind, op.name, status, op.step, op.rank, inputs, outputs, exception)
 
 
 def _signatures(tensors: Sequence[Tensor]) -> str:
     return " ".join(tensor.signature.replace(" ", "") for tensor in tensors)
 
 
-def op_row(op: Operator) -> dict[str, Any]:
-    about = op.index, op.type, op.name, str(op.status), op.step, op.rank
-    cells = *about, _signatures(op.inputs), _signatures(op.outputs), str(op.exception or op.damage)
-    return dict(zip(COLUMNS, cells, strict=True))
+def op_row(op: Operator) -> Row:
+    return next(op_rows([Summary.of(op)]))
 
 
 def step_rows(steps: Sequence[Step]) -> list[dict[str, Any]]:
@@ -47,11 +80,11 @@ def step_rows(steps: Sequence[Step]) -> list[dict[str, Any]]:
     ]
 
 
-def _step_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _step_lines(dump: Dump, rows: Sequence[Row]) -> Iterator[str]:
     """A table of the training steps and one of the tokens; under a filter, of those in `rows`."""
     steps = dump.steps
     if len(rows) != len(dump.ops):
-        indices = [row["index"] for row in rows]
+        indices = [row.index for row in rows]
         steps = [
             s for s in steps if bisect_left(indices, s.ops.start) < bisect_left(indices, s.ops.stop)
         ]
@@ -83,12 +116,12 @@ def sighting_row(sighting: Sighting) -> dict[str, Any]:
         for side, found in (("input", sighting.inputs), ("output", sighting.outputs))
         for kind in ("nan", "inf")
     }
-    return {**op_row(sighting.op), "nonfinite": str(sighting.origin), **counts}
+    return {**asdict(op_row(sighting.op)), "nonfinite": str(sighting.origin), **counts}
 
 
-def _named(row: dict[str, Any]) -> str:
-    rank = "" if row["rank"] is None else f"  (rank {row['rank']})"
-    return f"op {row['index']}  {row['name']}  {row['type']}{rank}"
+def _named(row: Row) -> str:
+    rank = "" if row.rank is None else f"  (rank {row.rank})"
+    return f"op {row.index}  {row.name}  {row.type}{rank}"
 
 
 def _state(dump: Dump) -> Iterator[str]:
@@ -111,7 +144,7 @@ def rank_rows(dump: Dump) -> list[dict[str, Any]]:
                 "rank": part.metadata["rank"],
                 "file": part.path.name,
                 "operators": len(part.ops),
-                "last": last and {**op_row(last), "index": last.index + offset},
+                "last": last and {**asdict(op_row(last)), "index": last.index + offset},
                 "incomplete": part.incomplete,
             }
         )
@@ -139,26 +172,26 @@ def _rank_lines(ranks: list[dict[str, Any]]) -> Iterator[str]:
     yield ""
 
 
-def listing_lines(dump: Dump, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    statuses = Counter(row["status"] for row in rows)
+def listing_lines(dump: Dump, rows: Sequence[Row]) -> Iterator[str]:
+    statuses = Counter(row.status for row in rows)
     shown = f"{len(rows):,} of " if len(rows) != len(dump.ops) else ""
     bad = "".join(f", {count:,} {status}" for status, count in statuses.items() if status != "ok")
     yield from text.paragraph(
         f"{dump.path}: {shown}{plural(len(dump.ops), 'operator')}{bad}  ({dump.format})"
     )
     yield from _state(dump)
-    troubled = [row for row in rows if row["status"] != Status.OK]
+    troubled = [row for row in rows if row.status != "ok"]
     for row in troubled[:_MOST_NAMED]:
-        why = row["exception"].strip().partition("\n")[0][:300]
-        yield from field(row["status"], f"{_named(row)}: {why}" if why else _named(row))
+        why = row.exception.strip().partition("\n")[0][:300]
+        yield from field(row.status, f"{_named(row)}: {why}" if why else _named(row))
     if troubled:
-        yield from _show_next(dump, troubled[0]["index"])
+        yield from _show_next(dump, troubled[0].index)
     yield ""
     if ranks := rank_rows(dump):
         yield from _rank_lines(ranks)
     yield from _step_lines(dump, rows)
     if rows:
-        yield from _table(rows, "outputs", [row["outputs"] for row in rows])
+        yield from _table(rows, "outputs", [row.outputs for row in rows])
 
 
 def _show_next(dump: Dump, index: int) -> Iterator[str]:
@@ -166,12 +199,12 @@ def _show_next(dump: Dump, index: int) -> Iterator[str]:
     return field("next", command("show", dump.path, index, *words), wrap=False)
 
 
-def _table(rows: Sequence[dict[str, Any]], last: str, cells: Sequence[str]) -> Iterator[str]:
-    optional = [name for name in ("rank", "step") if any(row[name] for row in rows)]
+def _table(rows: Sequence[Row], last: str, cells: Sequence[str]) -> Iterator[str]:
+    optional = [name for name in ("rank", "step") if any(map(attrgetter(name), rows))]
     columns = {"index": 9, **dict.fromkeys(optional, 6), "status": 10, "type": 24, "name": 34}
     header = ["op", *list(columns)[1:], last]
-    body = ([*(row[name] for name in columns), cell] for row, cell in zip(rows, cells, strict=True))
-    yield from text.table(header, body, list(columns.values()))
+    body = [*(list(map(attrgetter(name), rows)) for name in columns), cells]
+    yield from text.table_of_columns(header, body, list(columns.values()))
 
 
 def _counts(counts: Sequence[Count]) -> str:

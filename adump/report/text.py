@@ -112,3 +112,9 @@ def table(
             clip(cell, width).ljust(width) for cell, width in zip(row, widths, strict=False)
         )
         yield f"{line}  {clip(row[-1], rest)}".rstrip()
+
+
+def table_of_columns(
+    header: Sequence[str], columns: Sequence[Sequence[object]], most: Sequence[int]
+) -> Iterator[str]:
+    return table(header, zip(*columns, strict=True), most)

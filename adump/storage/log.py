@@ -29,6 +29,7 @@ _SMALLEST_SEGMENT = 16 << 10
 _LARGEST_SEGMENT = 8 << 20  # unless one record needs more
 _SEGMENTS_TO_LARGEST = 20  # each is half as large as those before it together
 _SEGMENT_LIMIT = 2 * MAX_RECORD_BYTES
+_WINDOW_BYTES = 64 << 10
 _MOST_REHASHING = 8  # times a segment's size that the search for a valid frame may checksum
 
 
@@ -122,16 +123,42 @@ class LogWriter:
         self._limit = address + size - _LINK.size
 
 
-def read_record(file: InputFile, address: int) -> Record:
-    """The record of the frame at `address`."""
+class FrameReader:
+    """Reads many frames that lie close together, with few reads of the file."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self._start, self._window = 0, b""
+
+    def read(self, address: int) -> bytes:
+        """As `read_frame`."""
+        at, window = address - self._start, self._window
+        if at >= len(window) or at < -_WINDOW_BYTES:
+            at, self._start = 0, max(address, 0)
+            window = self._window = self._file.read(self._start, _WINDOW_BYTES)
+        if 0 <= at <= len(window) - _HEAD_BYTES:
+            magic, data_length, length, checksum = _HEAD.unpack_from(window, at)
+            at += _HEAD_BYTES + data_length
+            body = window[at : at + length]
+            if xxh3_64_intdigest(body, address) == checksum and magic == _MAGIC:
+                return body
+        return read_frame(self._file, max(address, 0))
+
+
+def read_frame(file: InputFile, address: int) -> bytes:
+    """The record of the frame at `address`, checked but not decoded."""
     head = file.read(address, _HEAD_BYTES)
     if len(head) == _HEAD_BYTES:
         magic, data_length, length, checksum = _HEAD.unpack(head)
         if magic == _MAGIC and length <= MAX_RECORD_BYTES:
             body = file.read(address + _HEAD_BYTES + data_length, length)
             if xxh3_64_intdigest(body, address) == checksum:
-                return records.decode(body)
+                return body
     raise DamageError("it fails its checksum")
+
+
+def read_record(file: InputFile, address: int) -> Record:
+    return records.decode(read_frame(file, address))
 
 
 def scan(

@@ -54,7 +54,8 @@ class Markers:
         return filter(None, (self._read(kind, at) for at in self._rows(kind)["address"].tolist()))
 
     @cached_property
-    def _variables(self) -> dict[int, list[NamedBytes]]:
+    def variables(self) -> dict[int, list[NamedBytes]]:
+        """The names that were given late, by buffer."""
         found = defaultdict(list)
         for record in self._all(Variables):
             for buffer, *named in record.names:
@@ -63,7 +64,7 @@ class Markers:
 
     def variable(self, tensor: Tensor) -> str:
         """The name that a tensor's memory got only after the tensor was recorded."""
-        named = self._variables.get(tensor.place.buffer) if tensor.place else None
+        named = self.variables.get(tensor.place.buffer) if tensor.place else None
         if named and (footprint := Footprint.of(tensor)):
             return name_of(named, *footprint.span)
         return ""
@@ -88,8 +89,11 @@ class Markers:
             found[step.kind, step.thread].append(step)
         return found
 
-    def step_of(self, kind: StepKind, op: int, thread: int | None) -> int | None:
-        """The number of the step of this kind that an operator belongs to."""
+    def steps_of(self, op: int, thread: int | None) -> tuple[int | None, int | None]:
+        """The training step and the token that an operator belongs to."""
+        return self._step_of(StepKind.TRAINING, op, None), self._step_of(StepKind.TOKEN, op, thread)
+
+    def _step_of(self, kind: StepKind, op: int, thread: int | None) -> int | None:
         if steps := self._steps_by_thread.get((kind, thread)):
             step = steps[bisect.bisect_right(steps, op, key=lambda step: step.ops.start) - 1]
             return step.number if op in step.ops else None

@@ -1,7 +1,7 @@
 """Reading one dump, closed or not, with plain file reads. Only a repacked one needs HDF5."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,7 +18,8 @@ from adump.model.limits import MAX_BROADCAST_ELEMENTS, MAX_ELEMENTS
 from adump.model.operator import Operator
 from adump.model.records import Status, TensorType
 from adump.model.sources import Source, StridedSource
-from adump.model.structure import ModuleCall, Step, StepKind
+from adump.model.structure import ModuleCall, Step
+from adump.model.summary import Summary
 from adump.model.tensor import Tensor
 from adump.storage import family, header, log, tables
 from adump.storage.blobs import BlobReader
@@ -26,6 +27,8 @@ from adump.storage.files import InputFile, ReopenedFile
 from adump.storage.markers import Markers
 from adump.storage.records import Begin, End, Metadata, TensorRecord
 from adump.storage.repacked import RepackedFile, is_repacked
+from adump.storage.summaries import Summariser
+from adump.storage.tabling import Tables
 
 R = TypeVar("R", Begin, End, Metadata)
 STILL_WRITTEN = "it is still being written"
@@ -53,12 +56,12 @@ class StoredDump(Dump):
                 "again, or save what is left with `adump recover`"
             )
         problems = [] if header_whole else ["one copy of the header is damaged"]
-        self._built: tables.Tables | None = None
+        self._built: Tables | None = None
         try:
             if not closed:
                 raise DamageError("it was never written")
-            self.table = tables.read(self.file, tables.OPERATORS, closed.operators)
-            marked = tables.join(tables.MARKERS, tables.Tables().markers())
+            self.table = tables.Table.on_disk(self.file, tables.OPERATORS, closed.operators)
+            marked = tables.join(tables.MARKERS, Tables().markers())
             if closed.markers:
                 marked = tables.read(self.file, tables.MARKERS, closed.markers)
             metadata = self._record(closed.metadata, Metadata).values
@@ -66,7 +69,7 @@ class StoredDump(Dump):
             if closed:
                 problems.append(f"the index is damaged, so the log was read instead: {error}")
             self._built = self._build(problems)
-            self.table = tables.join(tables.OPERATORS, self._built.operators())
+            self.table = tables.Table.of(tables.join(tables.OPERATORS, self._built.operators()))
             marked = tables.join(tables.MARKERS, self._built.markers())
             metadata = self._built.metadata
         self._markers = Markers(self.file, marked, len(self.table), self._tensor)
@@ -87,23 +90,26 @@ class StoredDump(Dump):
 
     def _why_unclosed(self, metadata: Mapping[str, Any]) -> str:
         if self.header.terminated and not family.says(metadata, "own_rank"):
-            idle = not np.any(self.table["status"] == Status.UNFINISHED.encode())
+            idle = not np.any(self.table.column("status") == Status.UNFINISHED.encode())
             return "" if idle else "its process was terminated inside an operator"
         if self.file.has_writer():
             return STILL_WRITTEN
         return "its process ended without closing it"
 
-    def _build(self, problems: list[str]) -> tables.Tables:
+    def _build(self, problems: list[str]) -> Tables:
         live = self.header.closed is None
-        return tables.Tables.of(log.scan(self.file, self.header.log, problems, live), problems)
+        return Tables.of(log.scan(self.file, self.header.log, problems, live), problems)
 
     def close(self) -> None:
         self.file.close()
         if isinstance(self.file, RepackedFile):
             self.file.forget()
 
+    def summaries(self) -> Iterator[Summary]:
+        return Summariser(self.file, self._markers, self.load).all_of(self.table)
+
     def named(self, name: str) -> list[int]:
-        candidates = np.flatnonzero(self.table["name"] == tables.cell(name).rstrip(b"\0"))
+        candidates = np.flatnonzero(self.table.column("name") == tables.cell(name).rstrip(b"\0"))
         return [index for index in candidates.tolist() if self.ops[index].name == name]
 
     @cached_property
@@ -117,9 +123,8 @@ class StoredDump(Dump):
 
     def uses(self, digests: Collection[str], near: int) -> list[Use]:
         table = self._tensor_table
-        wanted = np.zeros(len(table), bool)
-        for digest in digests:
-            wanted |= table["digest"] == digest.encode("ascii", "replace")
+        cells = [digest.encode("ascii", "replace") for digest in digests]
+        wanted = np.isin(table["digest"], np.array(cells, "S"))
         roles = {b"input": TensorType.INPUT, b"output": TensorType.OUTPUT}
         rows = table[wanted][["op", "role", "slot", "after", "digest"]].tolist()
         return sorted(
@@ -154,7 +159,7 @@ class StoredDump(Dump):
         return record
 
     def load(self, index: int) -> Operator:
-        kind, name, status, step, _, _, _, begin_at, *ends_at = self.table[index].item()
+        kind, name, status, step, _, _, _, begin_at, *ends_at = self.table.row(index)
         damage, ends = [], []
         for word, address in zip(("end", "exception"), ends_at, strict=True):
             try:
@@ -195,8 +200,7 @@ class StoredDump(Dump):
         inputs, outputs, workspaces = (tuple(by[slot] for slot in sorted(by)) for by in slots)
         train_step, token = begin.train_step, begin.token
         if self._markers.steps:
-            train_step = self._markers.step_of(StepKind.TRAINING, index, None)
-            token = self._markers.step_of(StepKind.TOKEN, index, begin.thread)
+            train_step, token = self._markers.steps_of(index, begin.thread)
         context, family = begin.context or {}, None
         if context.get("with_children"):
             family = partial(self._family, index)
@@ -244,7 +248,7 @@ class StoredDump(Dump):
 
     def _family(self, head: int) -> Sequence[Operator]:
         if self._latest_family[0] != head:
-            children = np.flatnonzero(self.table["parent"] == head)
+            children = np.flatnonzero(self.table.column("parent") == head)
             self._latest_family = head, [self.load(int(index)) for index in (head, *children)]
         return self._latest_family[1]
 

@@ -23,6 +23,7 @@ from adump.storage.container import BudgetSpent, Container
 from adump.storage.files import InputFile, write_at
 from adump.storage.header import Closed, Header, TablePlace
 from adump.storage.records import Begin, End, Marker, Metadata, Record, TensorRecord
+from adump.storage.tabling import Tables
 
 # Generous sizes of a table row, set aside from a budget as records are written.
 _OPERATOR_ROW_BYTES = 330
@@ -51,7 +52,7 @@ class Writer:
         self._sync = sync
         self._broken = False
         self._header = Header()
-        self._tables = tables.Tables()
+        self._tables = Tables()
         self._tables_written: Closed | None = None
         self._closed = False
         self._fd = files.create(path, overwrite)

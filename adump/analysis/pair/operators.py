@@ -1,216 +1,237 @@
-"""Pairing two runs' operators by name, by content and by order."""
+"""Pairing two runs' operators by name, by content and by order, each within its step."""
 
+import bisect
 import itertools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
 
 from adump.analysis.pair.alignment import align, in_order
+from adump.analysis.pair.columns import NONE, Columns, combined, keys
+from adump.analysis.pair.pairs import BY_USER, WARM_UP, Pairs
 from adump.analysis.pair.steps import step_offset
-from adump.model.blocks import Shape
-from adump.model.operator import ARRAY, Operator
-from adump.model.records import Status
+from adump.model.dtypes import Array
+from adump.model.operator import ARRAY
 
 # Names that were read from file names have underscores in place of these.
 _SEPARATORS = str.maketrans(" ./\\", "____")
 # In names that count calls, such as `relu.7.forward`, one extra call renumbers all that follow.
 _COUNTER = re.compile(r"\.\d+(?=\.(forward|backward)$)")
 
-BY_USER = "the rules file"
-WARM_UP = "warm-up"  # the `how` of an operator in a step before those that both runs have
+
+def pair(actual: Columns, expected: Columns, explicit: Mapping[str, str]) -> Pairs:
+    """Every operator of both runs, in the actual run's order."""
+    offset = step_offset(actual, expected)
+    steps = _numbered_steps(actual, expected, offset)
+    pairing = _Pairing(_Side(actual, steps[0]), _Side(expected, steps[1]))
+    pairing.run(explicit)
+    partners = np.append(expected.index, NONE)[pairing.partner]
+    shared = np.intersect1d(steps[0], steps[1]) if offset else np.empty(0)
+    if not len(shared):
+        return Pairs.merged(actual.index, expected.index, partners, pairing.how)
+    ours, theirs = (numbers >= shared[0] for numbers in steps)
+    rest = Pairs.merged(
+        actual.index[ours], expected.index[theirs], partners[ours], pairing.how[ours]
+    )
+    early = actual.index[~ours], expected.index[~theirs]
+    return Pairs(
+        np.concatenate([early[0], np.full(len(early[1]), NONE), rest.actual]),
+        np.concatenate([np.full(len(early[0]), NONE), early[1], rest.expected]),
+        np.concatenate([np.array([WARM_UP] * sum(map(len, early)), object), rest.how]),
+    )
 
 
-class Pair(NamedTuple):
-    """Indices of an operator in each dump, None where it has no partner, and how it was found."""
-
-    actual: int | None
-    expected: int | None
-    how: str = ""
-
-
-class Outline(NamedTuple):
-    """The parts of an operator that pairing needs."""
-
-    index_: int
-    step: int
-    type: str
-    name: str
-    inputs: tuple[Shape, ...]
-    outputs: tuple[Shape, ...]
-    input_digests: tuple[str, ...]
-    output_digests: tuple[str, ...]
-
-    @classmethod
-    def of(cls, op: Operator) -> "Outline":
-        outputs = op.outputs if op.status is Status.OK else ()
-        return cls(
-            index_=op.index,
-            step=op.step,
-            type=op.type,
-            name=op.name,
-            inputs=tuple([tensor.shape for tensor in op.inputs]),
-            outputs=tuple([tensor.shape for tensor in outputs]),
-            input_digests=tuple([tensor.digest for tensor in op.inputs]),
-            output_digests=tuple([tensor.digest for tensor in outputs]),
-        )
+def _numbered_steps(actual: Columns, expected: Columns, offset: int) -> list[Array]:
+    """Each operator's step, numbered in order from 0, and alike in both runs."""
+    distinct = [np.unique(run.step) for run in (actual, expected)]
+    aligned = [distinct[0].tolist(), [step + offset for step in distinct[1].tolist()]]
+    numbers = {step: at for at, step in enumerate(sorted({*aligned[0], *aligned[1]}))}
+    return [
+        np.array([numbers[step] for step in steps], np.int64)[np.searchsorted(own, run.step)]
+        for run, own, steps in zip((actual, expected), distinct, aligned, strict=True)
+    ]
 
 
-Key = Callable[[Outline], Hashable]
+class _Side:
+    """One run's keys. Operators may be partners if they have equal keys of one kind."""
 
-_ALIGNMENTS: dict[str, Key] = {
-    "name and order": lambda op: (op.type, op.name, op.inputs, op.outputs),
-    "type and shapes": lambda op: op.type != ARRAY and (op.type, op.inputs, op.outputs),
-    "name, type and order": lambda op: (op.type, op.name),
+    def __init__(self, run: Columns, steps: Array) -> None:
+        self.run, self.steps, self.names = run, steps, run.names
+        self.types = combined(steps, run.by_outline(lambda outline: outline.type))
+
+    def by_name(self) -> tuple[Array, Array]:
+        """Keys, and the row that each belongs to."""
+        return combined(self.steps, keys(self.names)), np.arange(len(self.run))
+
+    def by_file_name(self) -> tuple[Array, Array]:
+        names = {name: hash(name.translate(_SEPARATORS)) for name in set(self.names)}
+        found = np.fromiter(map(names.__getitem__, self.names), np.int64)
+        return combined(self.steps, found), np.arange(len(self.run))
+
+    def by_inputs(self) -> tuple[Array, Array]:
+        """A key for all inputs together and, since one weight is enough where the activations
+        differ by rounding, one for each of several."""
+        run, rows = self.run, self.run.input_rows()
+        slots = np.arange(len(rows)) - (np.cumsum(run.input_count) - run.input_count)[rows]
+        each, known = combined(slots + 1, run.input_keys), run.input_keys != 0
+        together = np.zeros(len(run), np.uint64)
+        np.add.at(together, rows, each)
+        whole, several = np.unique(rows[known]), known & (run.input_count[rows] > 1)
+        shaped = combined(self.types, run.by_outline(lambda outline: outline.inputs))
+        found = combined(self.types, together)[whole], combined(shaped[rows], each)[several]
+        return np.concatenate(found), np.concatenate([whole, rows[several]])
+
+    def by_all(self) -> Array:
+        return combined(self.by_type_and_name(), self.run.by_outline(lambda outline: outline))
+
+    def by_shapes(self) -> Array:
+        """0, which pairs with nothing, for a plain array."""
+        return self.run.by_outline(lambda outline: "" if outline.type == ARRAY else outline)
+
+    def by_type_and_name(self) -> Array:
+        return combined(self.types, keys(self.names))
+
+    def rows_by_step(self, wanted: Array) -> Iterator[list[int]]:
+        order = np.argsort(self.steps, kind="stable")
+        ends = (np.searchsorted(self.steps[order], wanted, side) for side in ("left", "right"))
+        return (order[start:stop].tolist() for start, stop in zip(*ends, strict=True))
+
+
+_BY_ALL = "name and order"
+_ALIGNMENTS: dict[str, Callable[[_Side], Array]] = {
+    _BY_ALL: _Side.by_all,
+    "type and shapes": _Side.by_shapes,
+    "name, type and order": _Side.by_type_and_name,
 }
 
 
-def pair(
-    actual: Sequence[Outline], expected: Sequence[Outline], explicit: Mapping[str, str]
-) -> list[Pair]:
-    """Every operator of both runs, in the actual run's order."""
-    steps: dict[int, tuple[list[Outline], list[Outline]]] = defaultdict(lambda: ([], []))
-    offset = step_offset(_read_by_step(actual), _read_by_step(expected))
-    for side, ops in enumerate((actual, expected)):
-        for op in ops:
-            steps[op.step + side * offset][side].append(op)
-    found: dict[int, tuple[int, str]] = {}
-    for ours, theirs in steps.values():
-        for x, (y, how) in _Step(ours, theirs).pair(explicit).items():
-            found[ours[x].index_] = theirs[y].index_, how
-    if len(actual) == len(expected) == 1 and not found:
-        kinds = {actual[0].type, expected[0].type}
-        if len(kinds) == 1 or ARRAY in kinds:
-            found[actual[0].index_] = expected[0].index_, "being the only one"
-    first = min((number for number, sides in steps.items() if all(sides)), default=0)
-    warm_up = [
-        Pair(None, op.index_, WARM_UP) if side else Pair(op.index_, None, WARM_UP)
-        for number, sides in steps.items()
-        if offset and number < first
-        for side, ops in enumerate(sides)
-        for op in ops
-    ]
-    indices = [
-        [op.index_ for op in ops if not offset or op.step + side * offset >= first]
-        for side, ops in enumerate((actual, expected))
-    ]
-    return [*warm_up, *merged(indices[0], indices[1], found)]
+class _Pairing:
+    """Pairs rows, trying the most reliable methods first."""
 
-
-def _read_by_step(ops: Sequence[Outline]) -> dict[int, set[str]]:
-    found: dict[int, set[str]] = defaultdict(set)
-    for op in ops:
-        found[op.step].update(op.input_digests)
-    return found
-
-
-def merged(
-    actual: Sequence[int], expected: Sequence[int], found: Mapping[int, tuple[int, str]]
-) -> Iterator[Pair]:
-    """Both runs' operators in one order. `found` gives partners, and how they were paired."""
-    taken = {partner for partner, _ in found.values()}
-    lone = [index for index in reversed(expected) if index not in taken]
-    for index in actual:
-        partner, how = found.get(index, (None, ""))
-        while lone and partner is not None and lone[-1] < partner:
-            yield Pair(None, lone.pop())
-        yield Pair(index, partner, how)
-    yield from (Pair(None, index) for index in reversed(lone))
-
-
-class _Step:
-    """Pairs one step's operators, trying the most reliable methods first."""
-
-    def __init__(self, actual: list[Outline], expected: list[Outline]) -> None:
+    def __init__(self, actual: _Side, expected: _Side) -> None:
         self.sides = actual, expected
-        self.found: dict[int, tuple[int, str]] = {}
-        self.taken: set[int] = set()
+        self.partner = np.full(len(actual.run), NONE)
+        self.how = np.full(len(actual.run), "", object)
+        self.taken = np.zeros(len(expected.run), bool)
 
-    def pair(self, explicit: Mapping[str, str]) -> dict[int, tuple[int, str]]:
+    def run(self, explicit: Mapping[str, str]) -> None:
         if explicit:
-            ours = self._groups(0, lambda op: [explicit[op.name]] if op.name in explicit else [])
-            theirs = self._groups(1, lambda op: [op.name])
-            for name, places in ours.items():
-                self._add(zip(places, theirs.get(name, ()), strict=False), BY_USER)
-        self.sides = _uncounted(*self.sides)
-        self._unique(lambda op: [op.name], "name")
-        self._unique(lambda op: [op.name.translate(_SEPARATORS)], "name")
-        self._unique(_contents, "type and equal inputs")
-        for how, key in _ALIGNMENTS.items():
-            for xs, ys in self._gaps():
-                a, b = self.sides
-                keys = [key(a[x]) or (0, x) for x in xs], [key(b[y]) or (1, y) for y in ys]
-                self._add(((xs[i], ys[j]) for i, j in align(*keys)), how)
-        # Operators of different types can be paired only by their place between other pairs.
-        for xs, ys in self._gaps() if self.found else ():
-            self._add(self._fused(xs, ys), "place and shapes")
-        return self.found
+            self._as_told(explicit)
+        self._drop_counters()
+        self._unique(_Side.by_name, "name")
+        self._unique(_Side.by_file_name, "name")
+        self._unique(_Side.by_inputs, "type and equal inputs")
+        if not self._is_done():
+            self._align()
+        if len(self.partner) == len(self.taken) == 1:
+            kinds = {side.run.outlines[0].type for side in self.sides}
+            if len(kinds) == 1 or ARRAY in kinds:
+                self._add([(0, 0)], "being the only one")
+
+    def _is_done(self) -> bool:
+        return bool(self.taken.all() or (self.partner != NONE).all())
 
     def _add(self, pairs: Iterable[tuple[int, int]], how: str) -> None:
         for x, y in pairs:
-            if x not in self.found and y not in self.taken:
-                self.found[x] = y, how
-                self.taken.add(y)
+            if self.partner[x] == NONE and not self.taken[y]:
+                self.partner[x], self.how[x], self.taken[y] = y, how, True
 
-    def _groups(
-        self, side: int, keys: Callable[[Outline], Iterable[Hashable]]
-    ) -> dict[Hashable, list[int]]:
-        groups = defaultdict(list)
-        for at, op in enumerate(self.sides[side]):
-            for key in keys(op):
-                groups[key].append(at)
-        return groups
+    def _add_all(self, xs: Array, ys: Array, how: str) -> None:
+        """As `_add`. Only the pairs that compete for a row are taken one by one."""
+        free = (self.partner[xs] == NONE) & ~self.taken[ys]
+        xs, ys = xs[free], ys[free]
+        one_y, one_x = np.empty(len(self.partner), int), np.empty(len(self.taken), int)
+        one_y[xs], one_x[ys] = ys, xs
+        torn = np.isin(xs, xs[one_y[xs] != ys]) | np.isin(ys, ys[one_x[ys] != xs])
+        self.partner[xs[~torn]], self.how[xs[~torn]], self.taken[ys[~torn]] = ys[~torn], how, True
+        order = np.argsort(xs[torn], kind="stable")
+        self._add(zip(xs[torn][order].tolist(), ys[torn][order].tolist(), strict=True), how)
 
-    def _unique(self, keys: Callable[[Outline], Iterable[Hashable]], how: str) -> None:
-        if len(self.found) == min(map(len, self.sides)):
+    def _as_told(self, explicit: Mapping[str, str]) -> None:
+        rows: dict[tuple[int, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        wanted = explicit, {name: name for name in explicit.values()}
+        for at, side in enumerate(self.sides):
+            for row, name in enumerate(side.names):
+                if name in wanted[at]:
+                    rows[side.steps[row], wanted[at][name]][at].append(row)
+        for xs, ys in rows.values():
+            self._add(zip(xs, ys, strict=False), BY_USER)
+
+    def _drop_counters(self) -> None:
+        """Drop the counters from names whose function the two runs do not call equally often."""
+        ours, theirs = (side.types for side in self.sides)
+        if np.array_equal(ours, theirs):
             return
-        ours, theirs = self._groups(0, keys), self._groups(1, keys)
-        lone = ((xs, theirs.get(key, ())) for key, xs in ours.items() if len(xs) == 1)
-        self._add(((xs[0], ys[0]) for xs, ys in lone if len(ys) == 1), how)
+        types, which = np.unique(np.concatenate([ours, theirs]), return_inverse=True)
+        uneven = types[np.bincount(which, np.repeat([1, -1], [len(ours), len(theirs)])) != 0]
+        for side in self.sides:
+            side.names = list(side.names)
+            for row in np.flatnonzero(np.isin(side.types, uneven)).tolist():
+                side.names[row] = _COUNTER.sub("", side.names[row])
 
-    def _gaps(self) -> Iterator[tuple[list[int], list[int]]]:
-        """The unpaired operators of both sides between two neighbouring pairs."""
-        if len(self.found) == min(map(len, self.sides)):
+    def _unique(self, method: Callable[[_Side], tuple[Array, Array]], how: str) -> None:
+        """Pair the rows of each key that either run has just once."""
+        if self._is_done():
             return
-        posts = in_order([(x, y) for x, (y, _) in self.found.items()])
-        ends = len(self.sides[0]), len(self.sides[1])
-        for (x0, y0), (x1, y1) in itertools.pairwise([(-1, -1), *posts, ends]):
-            if x1 - x0 > 1 and y1 - y0 > 1:
-                xs = [x for x in range(x0 + 1, x1) if x not in self.found]
-                ys = [y for y in range(y0 + 1, y1) if y not in self.taken]
-                if xs and ys:
-                    yield xs, ys
+        (ours, xs), (theirs, ys) = (_lone(*method(side)) for side in self.sides)
+        if len(ours) and len(theirs):
+            order = np.argsort(theirs)
+            at = order[np.searchsorted(theirs[order], ours) % len(theirs)]
+            self._add_all(xs[theirs[at] == ours], ys[at[theirs[at] == ours]], how)
+
+    def _align(self) -> None:
+        """Pair by their order the operators that lie between two pairs."""
+        actual, expected = self.sides
+        free, rows = self.partner == NONE, np.arange(len(self.partner))
+        in_step = np.array_equal(self.partner[~free], rows[~free])
+        if in_step and np.array_equal(actual.by_all(), expected.by_all()):  # the usual case
+            self._add_all(rows[free], rows[free], _BY_ALL)
+            return
+        steps = np.intersect1d(actual.steps[free], expected.steps[~self.taken])
+        by_step = list(zip(*(side.rows_by_step(steps) for side in self.sides), strict=True))
+        for how, method in _ALIGNMENTS.items():
+            ours, theirs = (method(side).tolist() for side in self.sides)
+            for xs, ys in self._gaps(by_step):
+                found = align([ours[x] or (0, x) for x in xs], [theirs[y] or (1, y) for y in ys])
+                self._add(((xs[i], ys[j]) for i, j in found), how)
+        # Operators of different types can be paired only by their place between other pairs.
+        anchored = [step for step in by_step if (self.partner[step[0]] != NONE).any()]
+        for xs, ys in self._gaps(anchored):
+            self._add(self._fused(xs, ys), "place and shapes")
+
+    def _gaps(
+        self, by_step: Iterable[tuple[list[int], list[int]]]
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """The unpaired operators of both sides between two neighbouring pairs of one step."""
+        partner, taken = self.partner.tolist(), self.taken.tolist()
+        for ours, theirs in by_step:
+            xs, ys = [x for x in ours if partner[x] == NONE], [y for y in theirs if not taken[y]]
+            if not (xs and ys):
+                continue
+            posts = in_order([(x, partner[x]) for x in ours if partner[x] != NONE])
+            cuts = [(bisect.bisect(xs, x), bisect.bisect(ys, y)) for x, y in posts]
+            for (x0, y0), (x1, y1) in itertools.pairwise([(0, 0), *cuts, (len(xs), len(ys))]):
+                if x0 < x1 and y0 < y1:
+                    yield xs[x0:x1], ys[y0:y1]
 
     def _fused(self, xs: list[int], ys: list[int]) -> Iterator[tuple[int, int]]:
         """Pair a fused operator with the last one it replaces, by equal outputs or shapes."""
-        a, b = self.sides
-        by_output = {b[y].output_digests: y for y in ys if any(b[y].output_digests)}
-        yield from (
-            (x, by_output[a[x].output_digests]) for x in xs if a[x].output_digests in by_output
-        )
-        first, other, last, partner = a[xs[0]], b[ys[0]], a[xs[-1]], b[ys[-1]]
+        a, b = (side.run for side in self.sides)
+        by_output = {b.outputs_key[y]: y for y in ys if b.outputs_key[y]}
+        yield from ((x, by_output[a.outputs_key[x]]) for x in xs if a.outputs_key[x] in by_output)
+        first, last = (a.outlines[a.outline[x]] for x in (xs[0], xs[-1]))
+        other, partner = (b.outlines[b.outline[y]] for y in (ys[0], ys[-1]))
         same_ends = first.inputs[:1] == other.inputs[:1] and last.outputs == partner.outputs
         if same_ends and first.inputs and last.outputs and min(len(xs), len(ys)) == 1:
             yield xs[-1], ys[-1]
 
 
-def _uncounted(
-    actual: list[Outline], expected: list[Outline]
-) -> tuple[list[Outline], list[Outline]]:
-    """Drop the counters from names whose function the two runs do not call equally often."""
-    ours, theirs = (Counter(op.type for op in side) for side in (actual, expected))
-    uneven = (ours - theirs) + (theirs - ours)
-
-    def renamed(side: list[Outline]) -> list[Outline]:
-        return [
-            op._replace(name=_COUNTER.sub("", op.name)) if op.type in uneven else op for op in side
-        ]
-
-    return renamed(actual), renamed(expected)
-
-
-def _contents(op: Outline) -> Iterator[Hashable]:
-    if any(op.input_digests):
-        yield op.type, op.input_digests
-    if len(op.input_digests) > 1:  # one weight is enough, where the activations differ by rounding
-        yield from ((op.type, op.inputs, *item) for item in enumerate(op.input_digests) if item[1])
+def _lone(found: Array, rows: Array) -> tuple[Array, Array]:
+    """The keys that occur once, in their order, with their rows."""
+    order = np.argsort(found)
+    repeated = np.flatnonzero(np.diff(found[order]) == 0)
+    lone = np.ones(len(found), bool)
+    lone[order[repeated]] = lone[order[repeated + 1]] = False
+    return found[lone], rows[lone]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from adump.analysis.compare.comparison import Comparison, compare_tensors
-from adump.analysis.pair.operators import BY_USER, WARM_UP, Pair
+from adump.analysis.pair.pairs import BY_USER, WARM_UP, Pair
 from adump.analysis.regions import outputs
 from adump.analysis.regions.blame import Fault, FaultFinder
 from adump.analysis.regions.boundaries import Boundaries, module_paths, scopes_of
@@ -17,7 +17,6 @@ from adump.analysis.regions.likeness import SINGLE
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.regions.pairing import mended_pairs
 from adump.analysis.regions.program import Program
-from adump.analysis.regions.sameness import are_one_program
 from adump.analysis.regions.side import Side
 from adump.analysis.regions.source_data import share
 from adump.analysis.regions.standings import standings_of
@@ -56,8 +55,6 @@ def compare_programs(
     runs: Sequence[Run], pairs: Sequence[Pair], finder: FactFinder
 ) -> Findings | None:
     """Evaluate both runs, and compare their regions. None if there is nothing to learn by that."""
-    if are_one_program(runs[0].dump, runs[1].dump, [p for p in pairs if p.how != WARM_UP]):
-        return None
     try:
         comparison = _Comparison(runs, pairs, finder)
         if not comparison.is_worthwhile():

@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from adump.analysis.pair.operators import WARM_UP, Pair, merged
+import numpy as np
+
+from adump.analysis.pair.columns import NONE
+from adump.analysis.pair.pairs import WARM_UP, Pair, Pairs
 from adump.analysis.regions.likeness import Arrangement
 from adump.analysis.regions.sweep import Sweep
 from adump.analysis.verdict.facts import Logic, Standing
@@ -41,7 +44,14 @@ def mended_pairs(
     compared = [pair for pair in pairs if pair.how != WARM_UP]
     actual = [pair.actual for pair in compared if pair.actual is not None]
     expected = sorted(pair.expected for pair in compared if pair.expected is not None)
-    return [*(pair for pair in pairs if pair.how == WARM_UP), *merged(actual, expected, found)]
+    partners = [found.get(index, (NONE, "")) for index in actual]
+    merged = Pairs.merged(
+        np.array(actual, int),
+        np.array(expected, int),
+        partners=np.array([other for other, _ in partners], int),
+        how=np.array([how for _, how in partners], object),
+    )
+    return [*(pair for pair in pairs if pair.how == WARM_UP), *merged]
 
 
 def _belong_together(sweep: Sweep, index: int, other: int) -> bool:

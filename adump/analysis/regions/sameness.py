@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from adump.analysis.pair.operators import Pair
+from adump.analysis.pair.pairs import Pair
 from adump.analysis.verdict.differences import changed_call
 from adump.model.dump import Dump
 from adump.model.tensor import Tensor

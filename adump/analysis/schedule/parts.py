@@ -3,12 +3,13 @@
 import contextlib
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from adump.model.dump import Dump
+from adump.model.summary import Summary
 from adump.readers import open_dump
 
 _MOST_OPEN = 8
@@ -60,6 +61,12 @@ class RankPart:
     def holds(self, index: int) -> bool:
         return index - self.offset in self.indices
 
+    def summaries(self) -> Iterator[Summary]:
+        dump = self.source.dump
+        if len(self.indices) == len(dump.ops):
+            return dump.summaries()
+        return (Summary.of(dump.ops[index]) for index in self.indices)
+
 
 def rank_parts(dump: Dump) -> list[RankPart]:
     if (parts := dump.parts()) != [dump]:
@@ -75,6 +82,6 @@ def rank_parts(dump: Dump) -> list[RankPart]:
     if "pid" in dump.metadata or not dump.ops:  # one process wrote it
         return [RankPart(handle, None, range(len(dump.ops)))]
     ranks: dict[int | None, list[int]] = {}
-    for op in dump.ops:
+    for op in dump.summaries():
         ranks.setdefault(op.rank, []).append(op.index)
     return [RankPart(handle, rank, indices) for rank, indices in ranks.items()]

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from adump.analysis.pair.operators import Pair, pair
+from adump.analysis.pair.operators import pair
+from adump.analysis.pair.pairs import Pair
 from adump.analysis.schedule.parts import RankPart
-from adump.analysis.schedule.tasks import PER_RANK, RankPairs, TaskRunner, outlines
+from adump.analysis.schedule.tasks import PER_RANK, RankPairs, TaskRunner, columns_of
 from adump.analysis.verdict.differences import fingerprint
 from adump.analysis.verdict.gather import FactFinder
 from adump.model import values
@@ -41,7 +42,8 @@ def _vote_task(
 ) -> list[tuple[Pair, _Ballot | None]]:
     """Each operator's partner on the base rank, and hashes of what it read and wrote."""
     ops = part.source.dump.ops
-    pairs = pair(outlines(finder, part), outlines(finder, base), {})
+    ours, theirs = columns_of(finder, (part, base))
+    pairs = pair(ours, theirs, {})
     return [(p, None if p.actual is None else _ballot(rank, ops[p.actual])) for p in pairs]
 
 

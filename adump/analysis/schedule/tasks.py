@@ -9,8 +9,12 @@ from typing import Any, TypeVar
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.diagnosis import History, diagnose
-from adump.analysis.pair.operators import WARM_UP, Outline, Pair, pair
+from adump.analysis.pair.columns import Columns
+from adump.analysis.pair.operators import pair
+from adump.analysis.pair.pairs import WARM_UP, Pair
 from adump.analysis.regions.comparing import Findings, Known, Run, compare_programs, compare_results
+from adump.analysis.regions.sameness import are_one_program
+from adump.analysis.schedule.equal import EqualPairs, find_equal
 from adump.analysis.schedule.parts import RankPart
 from adump.analysis.verdict.facts import Facts, Pairing, Standing, Subject
 from adump.analysis.verdict.gather import FactFinder
@@ -59,22 +63,39 @@ class Job:
         return ours, next(theirs, None)
 
 
-def outlines(finder: FactFinder, part: RankPart) -> list[Outline]:
-    ops = part.source.dump.ops
-    found = (Outline.of(ops[index]) for index in part.indices)
-    return [op for op in found if not finder.rules.ignores(op.name)]
+def columns_of(finder: FactFinder, parts: Sequence[RankPart | None]) -> list[Columns]:
+    """The operators of each part that the rules do not ignore."""
+    texts: dict[str, str] = {}
+    found = []
+    for part in parts:
+        ops = part.summaries() if part else ()
+        if finder.rules.ignore:
+            ops = (op for op in ops if not finder.rules.ignores(op.name))
+        found.append(Columns(ops, texts))
+    return found
 
 
-def pair_task(finder: FactFinder, ours: RankPart | None, theirs: RankPart | None) -> list[Pair]:
-    sides = [outlines(finder, part) if part else [] for part in (ours, theirs)]
-    return pair(sides[0], sides[1], finder.rules.pairs)
+def pair_task(finder: FactFinder, ours: RankPart | None, theirs: RankPart | None) -> EqualPairs:
+    runs = columns_of(finder, (ours, theirs))
+    runs[1].tasks.clear()  # to save memory; only the actual run's are reported
+    pairs = pair(runs[0], runs[1], finder.rules.pairs)
+    return find_equal(
+        (ours, theirs), runs, pairs, lambda one: gather_task(finder, ours, theirs, [one], [None])[0]
+    )
 
 
 def regions_task(
-    finder: FactFinder, ours: RankPart | None, theirs: RankPart | None, pairs: Sequence[Pair]
+    finder: FactFinder,
+    ours: RankPart | None,
+    theirs: RankPart | None,
+    pairs: Sequence[Pair],
+    unequal: Sequence[Pair],
 ) -> Findings | None:
     """None if the rules for pairs can judge the runs alone, or must."""
-    return compare_programs(_runs(ours, theirs), pairs, finder) if ours and theirs else None
+    compared = [pair for pair in unequal if pair.how != WARM_UP]
+    if not (ours and theirs) or are_one_program(ours.source.dump, theirs.source.dump, compared):
+        return None
+    return compare_programs(_runs(ours, theirs), list(pairs), finder)
 
 
 def outputs_task(
@@ -177,6 +198,10 @@ class TaskRunner:
 
     finder: FactFinder
     executor: Executor | None
+
+    def map_ranks(self, task: Callable[..., R], calls: Sequence[tuple[Any, ...]]) -> list[R]:
+        """As `map`, for a call per rank. A lone one runs here, where its dumps are open."""
+        return (self if len(calls) > 1 else replace(self, executor=None)).map(task, calls)
 
     def map(
         self,

@@ -1,8 +1,10 @@
 """What a diff finds of one operator."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any
 
 from adump.analysis.compare.comparison import Basis
@@ -99,3 +101,17 @@ class OpResult:
             "explanation": diagnosis.text,
             **(worst.costly if worst is not None else {}),
         }
+
+
+def with_verdict(ops: Iterable[OpResult], *verdicts: Verdict) -> list[OpResult]:
+    return [op for op in ops if op.verdict in verdicts]
+
+
+def counted(ops: Sequence[OpResult]) -> list[tuple[OpResult, int]]:
+    """Those that have results, each with how many it stands for.
+
+    Equal operators of one form share their `results`, and differ only in which operator they are.
+    """
+    shared = list(map(id, map(attrgetter("results"), ops)))
+    one_of = dict(zip(shared, ops, strict=True))
+    return [(one_of[key], count) for key, count in Counter(shared).items() if one_of[key].results]

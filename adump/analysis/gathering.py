@@ -1,0 +1,136 @@
+"""Judging a diff's pairs in tasks, and putting their results among those of the equal pairs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from adump.analysis.pair.columns import NONE
+from adump.analysis.pair.pairs import WARM_UP, Pair
+from adump.analysis.regions.comparing import Findings
+from adump.analysis.schedule import tasks
+from adump.analysis.schedule.equal import EqualPairs, unrepeatable, upstream_of
+from adump.analysis.schedule.parts import RankPart
+from adump.analysis.schedule.tasks import TaskRunner
+from adump.analysis.verdict.deciding import decide_all
+from adump.analysis.verdict.facts import Facts, Standing
+from adump.analysis.verdict.results import OpResult
+
+Progress = Callable[[int, int], object]
+
+_TASK_OPS = 1000
+_TASK_BYTES = 128 << 20
+_PROGRESS_STEPS = 100
+
+
+@dataclass
+class Work:
+    """The pairs of one rank with one other."""
+
+    ours: RankPart | None
+    theirs: RankPart | None
+    pairs: Sequence[Pair]
+    equal: EqualPairs | None = None  # which of them need not be judged
+    logic: Findings | None = None  # if the two were compared as programs
+    facts: list[Facts] = field(default_factory=list)
+
+    @property
+    def to_judge(self) -> Sequence[Pair]:
+        return self.equal.to_judge if self.equal else self.pairs
+
+
+def judge(runner: TaskRunner, works: Sequence[Work], progress: Progress | None) -> list[OpResult]:
+    """Fill in each work's `facts`, and return the results of all operators, rank by rank."""
+    total = sum(len(work.pairs) for work in works)
+    _gather(runner, [(work, work.to_judge) for work in works], progress, total)
+    _gather_withdrawn(runner, works)
+    ranks = _by_rank(works)
+    results = iter(decide_all([_in_order(rank) for rank in ranks]))
+    found: list[OpResult] = []
+    for rank in ranks:
+        judged = [next(results) for work in rank for _ in work.facts]
+        found += _with_equal(rank[0], judged)
+    return found
+
+
+def _gather(
+    runner: TaskRunner,
+    wanted: Sequence[tuple[Work, Sequence[Pair]]],
+    progress: Progress | None = None,
+    total: int = 0,
+) -> None:
+    calls, owners = [], []
+    for work, pairs in wanted:
+        standings: list[Standing | None] = work.logic.standings if work.logic else []
+        standings = standings or [None] * len(pairs)
+        home = work.ours or work.theirs
+        assert home is not None
+        stored = home.source.path.stat().st_size if runner.executor else 0
+        count = max(len(pairs) / _TASK_OPS, stored / _TASK_BYTES, 1)
+        if progress and runner.executor is None:
+            count = max(count, _PROGRESS_STEPS / len(wanted))
+        size = max(math.ceil(len(pairs) / count), 1)
+        ours, theirs = (part and replace(part, indices=()) for part in (work.ours, work.theirs))
+        for at in range(0, len(pairs), size):
+            calls.append((ours, theirs, pairs[at : at + size], standings[at : at + size]))
+            owners.append(work)
+    done = total - sum(len(pairs) for _, pairs in wanted)
+    if progress and done:  # the equal pairs, in steps like the others
+        for count in reversed(range(done, 0, -math.ceil(total / _PROGRESS_STEPS))):
+            progress(count, total)
+
+    def advance(position: int) -> None:
+        nonlocal done
+        done += len(calls[position][-1])
+        if progress:
+            progress(done, total)
+
+    for work, facts in zip(owners, runner.map(tasks.gather_task, calls, advance), strict=True):
+        work.facts += facts
+
+
+def _gather_withdrawn(runner: TaskRunner, works: Sequence[Work]) -> None:
+    """Add the facts of the equal pairs that other verdicts, or a note, may depend on."""
+    ranks = [(work, work.equal, work.ours) for work in works if work.equal and work.ours]
+    if not any(equal.samples for _, equal, _ in ranks):
+        return
+    wanted, odd = [], unrepeatable([equal for _, equal, _ in ranks])
+    for (work, equal, part), indices in zip(ranks, odd, strict=True):
+        if equal.samples:
+            wanted.append((work, equal.withdraw([*indices, *upstream_of(part, work.facts)])))
+    _gather(runner, wanted)
+    for work, withdrawn in wanted:
+        if withdrawn:
+            places: dict[object, int] = {pair[:2]: at for at, pair in enumerate(work.to_judge)}
+            work.facts.sort(key=lambda facts: places[_indices(work, facts)])
+
+
+def _indices(work: Work, facts: Facts) -> tuple[int | None, ...]:
+    """Those of its `Pair`."""
+    sides = (facts.subject.index, work.ours), (facts.subject.expected_index, work.theirs)
+    return tuple(at - part.offset if part and at is not None else None for at, part in sides)
+
+
+def _by_rank(works: Sequence[Work]) -> list[list[Work]]:
+    """Against several ranks, one rank's operators come in several works."""
+    ranks: dict[tuple[int | None, int], list[Work]] = {}
+    for work in works:
+        home = work.ours or work.theirs
+        assert home is not None
+        ranks.setdefault((home.rank, home.process), []).append(work)
+    return list(ranks.values())
+
+
+def _in_order(rank: Sequence[Work]) -> list[Facts]:
+    if len(rank) == 1:
+        return rank[0].facts
+    return sorted((f for work in rank for f in work.facts), key=lambda f: f.subject.position)
+
+
+def _with_equal(work: Work, judged: Sequence[OpResult]) -> Iterator[OpResult]:
+    """The results of all pairs, in their order."""
+    equal = work.equal
+    if not (equal and equal.samples and work.ours and work.theirs):
+        return iter(judged)
+    has_result = (equal.pairs.actual != NONE) | (equal.pairs.how != WARM_UP)
+    sources = iter(judged), equal.copies(work.ours.offset, work.theirs.offset)
+    return map(next, map(sources.__getitem__, (equal.sample != NONE)[has_result].tolist()))
