@@ -242,8 +242,9 @@ class StoredDump(Dump):
     def _earlier(self, index: int, names: Collection[str]) -> Sequence[Operator]:
         if not names:
             return ()
-        rows, cells = self.table[:index], [tables.cell(name).rstrip(b"\0") for name in names]
-        found = np.isin(rows["name"], cells) & (rows["parent"] == self.table["parent"][index])
+        cells, parents = [tables.cell(n).rstrip(b"\0") for n in names], self.table.column("parent")
+        found = np.isin(self.table.column("name")[:index], cells)
+        found &= parents[:index] == parents[index]
         return [op for op in map(self.load, np.flatnonzero(found).tolist()) if op.name in names]
 
     def _family(self, head: int) -> Sequence[Operator]:
