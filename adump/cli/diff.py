@@ -51,6 +51,7 @@ def diff(
 ) -> None:
     """Check each operator of ACTUAL against its reference, or against the dump EXPECTED."""
     from adump.analysis import diffing
+    from adump.analysis.compare import fast
     from adump.analysis.schedule import executors
     from adump.report import diff_view, formats
     from adump.report.text import safe
@@ -83,6 +84,8 @@ def diff(
 
         write_report(result, html, overwrite)
         click.echo(f"wrote {safe(html)}", err=True)
+    if hint := fast.hint():
+        click.echo(f"adump: hint: {hint}", err=True)
     if result.exit_code == 2:
         click.echo(f"adump: error: {safe(diff_view.why_not_judged(result))}", err=True)
     sys.exit(result.exit_code)

@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]  # one slice per axis, each with a start and a stop and no step
 
 BLOCK_ELEMENTS = 1 << 19
+COMPARED_ELEMENTS = 1 << 18  # fewer, since comparing makes several temporaries in float64
 
 
 def whole(shape: Shape) -> Box:
@@ -17,6 +18,15 @@ def whole(shape: Shape) -> Box:
 
 def box_shape(box: Box) -> Shape:
     return tuple(side.stop - side.start for side in box)
+
+
+def enclosing(first: Box, second: Box) -> Box:
+    sides = zip(first, second, strict=True)
+    return tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in sides)
+
+
+def overlap(first: Box, second: Box) -> bool:
+    return all(a.start < b.stop and b.start < a.stop for a, b in zip(first, second, strict=True))
 
 
 @lru_cache(1024)

@@ -168,6 +168,23 @@ def widen(array: Array) -> Array:
         return array.astype(wide_dtype(name), copy=False) if is_floating(name) else array
 
 
+def fits_float32(name: str) -> bool:
+    """Whether float32 holds every value of this type, or of its parts."""
+    return ITEMSIZES[part_name(name)] <= 2 or part_name(name) == "float32"
+
+
+def converted(flat: Array, dtype: DType) -> Array:
+    """A flat array in `dtype`, contiguous and aligned. It is copied only if it must be."""
+    if flat.itemsize == 1 and name_of(flat.dtype) in _ML_DTYPES:  # their own casts are slower
+        return _byte_values(flat.dtype, dtype).take(flat.view(np.uint8))
+    return flat.astype(dtype, order="C", copy=not flat.flags.aligned)
+
+
+@cache
+def _byte_values(stored: DType, dtype: DType) -> Array:
+    return np.arange(256, dtype=np.uint8).view(stored).astype(dtype)
+
+
 def round_to(array: Array, name: str) -> Array:
     """A floating array rounded to the precision `name`, and widened again."""
     wide = widen(array)

@@ -11,6 +11,18 @@ from adump.model.dtypes import Array
 from adump.model.records import Statistics
 
 _SAFE_SQUARES = 1e280  # a sum of squares this far inside float64's range has lost nothing
+# OpenBLAS gives a dot product of over 10,000 to its threads, which then spin for far longer.
+_DOT_ELEMENTS = 1 << 13
+
+
+def dot(first: Array, second: Array) -> float:
+    """The dot product of two flat, real arrays, on this thread alone."""
+    if first.size <= _DOT_ELEMENTS:
+        return float(np.dot(first, second))
+    whole = first.size - first.size % _DOT_ELEMENTS
+    rows = np.vecdot(*(side[:whole].reshape(-1, _DOT_ELEMENTS) for side in (first, second)))
+    rest = dot(first[whole:], second[whole:]) if whole < first.size else 0.0
+    return float(sum(rows.tolist(), rest))
 
 
 def real_values(block: Array) -> Array:

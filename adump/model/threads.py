@@ -18,6 +18,7 @@ R = TypeVar("R")
 
 # Memory bandwidth and the GIL limit this work, so more threads would not help.
 _MOST = 8
+_KEPT_BYTES = 30 << 20  # glibc takes no notice of a block over 32 MiB
 _local = threading.local()
 
 
@@ -72,10 +73,21 @@ def alone() -> Iterator[None]:
         _local.alone = before
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """Spare each block of work the page faults of fresh memory, which can cost more than the work.
+
+    glibc returns large blocks to the system at once, until it has seen a larger one freed.
+    """
+    bytes(_KEPT_BYTES)
+
+
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, on several threads, in order, and with few items under way at a time."""
     items = iter(items)
     first = list(islice(items, 2))
+    if len(first) > 1:
+        _keep_freed_memory()
     if len(first) < 2 or (count := available()) < 2:
         yield from map(function, chain(first, items))
         return

@@ -9,11 +9,9 @@ import numpy as np
 from adump.analysis.compare.tolerance import Tolerance
 from adump.analysis.compare.ulp import one_step
 from adump.model import dtypes
-from adump.model.blocks import Box, boxes
+from adump.model.blocks import COMPARED_ELEMENTS, Box, boxes
 from adump.model.dtypes import Array
 from adump.model.tensor import Tensor
-
-BLOCK_ELEMENTS = 1 << 18
 
 
 class CheckedBlock(NamedTuple):
@@ -46,9 +44,9 @@ class ElementCheck:
         """Whether both sides are integers or booleans."""
         return not any(dtypes.is_floating(t.dtype_name) for t in (self.actual, self.expected))
 
-    def boxes(self) -> Iterator[Box]:
+    def boxes(self, elements: int = COMPARED_ELEMENTS) -> Iterator[Box]:
         orders = [self.actual.order, self.expected.order]
-        return boxes(self.actual.shape, orders, BLOCK_ELEMENTS)
+        return boxes(self.actual.shape, orders, elements)
 
     def block(self, box: Box) -> CheckedBlock:
         """The elements of `box`; a scalar's come with one axis."""

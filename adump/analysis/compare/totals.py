@@ -1,24 +1,35 @@
-"""One streaming, threaded pass over a trial."""
+"""One streaming, threaded pass over two tensors, which gives the verdict and all its figures.
+
+Ordinary numbers are added up by `sums.py`, or by its compiled twin. A run that they decline, for
+a NaN, an infinity or a number of extreme size, goes through `ElementCheck.judge`.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
+from adump.analysis.compare import fast, sums
 from adump.analysis.compare.elements import ElementCheck
-from adump.analysis.compare.tolerance import loosest
-from adump.analysis.compare.ulp import max_ulp
-from adump.model import threads
-from adump.model.blocks import Box, box_shape
-from adump.model.dtypes import Array
+from adump.analysis.compare.tolerance import Tolerance, loosest
+from adump.analysis.compare.ulp import max_ulp, one_step
+from adump.model import dtypes, threads
+from adump.model.blocks import COMPARED_ELEMENTS, Box, box_shape, enclosing
+from adump.model.dtypes import Array, DType
 from adump.model.statistics import count_nonfinite, l2_norm
 
 Number = int | float | complex
 
-_EXACT_RUN = 1 << 15  # so that the temporaries stay in cache
-_QUICK_TYPES = ("float32", "float64", "float16", "bfloat16")
+# Each box costs some Python, so a large tensor's are large: as far as the last cache holds them,
+# and as leaves several for each thread.
+_MOST_BOX_ELEMENTS, _MOST_BOX_BYTES, _FEWEST_BOXES = 1 << 20, 8 << 20, 8
+# NumPy works on a part of a box at a time, so that its temporaries stay in cache.
+_RUN_BYTES, _JUDGED_RUN = 1 << 20, 1 << 15
+_LARGEST_WHOLE = 2.0**52  # float64 holds every integer below this, and every difference of two
+_BOUND_TYPE = np.dtype(np.float64)
+_LONG_INTEGERS = {"int64", "uint64"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +41,8 @@ class Element:
     expected: Number
     error: int | float
     ratio: float
+    # For a comparison's worst element: a box that holds all the wrong ones.
+    among: Box | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(slots=True)
@@ -77,101 +90,162 @@ class Totals:
 
 
 def add_up(check: ElementCheck) -> Totals:
-    return reduce(
-        Totals.__add__, threads.in_parallel(partial(_box, check), check.boxes()), Totals()
-    )
+    plan, found, among = _Plan.of(check), Totals(), None
+    for box, part in threads.in_parallel(partial(_box, plan), check.boxes(plan.box_elements)):
+        found += part
+        if part.mismatched:
+            among = enclosing(among or box, box)
+    if found.worst and among:
+        found.worst = replace(found.worst, among=among)
+    return found
 
 
-def _is_plain(check: ElementCheck) -> bool:
-    """Whether both sides are of one ordinary real type, under a tolerance."""
-    actual, expected = check.actual, check.expected
-    plain = actual.dtype_name == expected.dtype_name and actual.dtype_name in _QUICK_TYPES
-    return plain and check.bound is None and not (actual.big_endian or expected.big_endian)
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """How the boxes of one check are added up."""
+
+    check: ElementCheck
+    box_elements: int
+    types: tuple[DType, DType] | None  # of NumPy's own, which hold the sides; None if none do
+    compiled: fast.AddRun | None
+    ulp_type: str  # empty where none are counted
+
+    @classmethod
+    def of(cls, check: ElementCheck) -> "_Plan":
+        size, types = check.actual.size, _working_types(check)
+        itemsize = max(dtype.itemsize for dtype in types or (check.actual.dtype,))
+        share = 1 << (size // _FEWEST_BOXES).bit_length() >> 1
+        most = min(_MOST_BOX_ELEMENTS, _MOST_BOX_BYTES // itemsize)
+        elements = max(min(share, most), COMPARED_ELEMENTS)
+        kind = check.actual.dtype_name, check.expected.dtype_name, check.bound is None
+        compiled = fast.compiled_pass(kind, size * itemsize) if types else None
+        precision = loosest(check.actual, check.expected) if check.bound is None else None
+        return cls(check, elements, types, compiled, precision.name if precision else "")
 
 
-def _box(check: ElementCheck, box: Box) -> Totals:
-    order = check.actual.order
+def _working_types(check: ElementCheck) -> tuple[DType, DType] | None:
+    names = check.actual.dtype_name, check.expected.dtype_name
+    wide = dtypes.wide_dtype(*names)
+    if wide.char in "gG":
+        return None
+    if _LONG_INTEGERS & {*names} and (check.bound is not None or check.tolerance != Tolerance()):
+        return None  # such errors are taken in long double
+    narrow = np.dtype(np.complex64 if wide.kind == "c" else np.float32)
+    first, second = (narrow if dtypes.fits_float32(name) else wide for name in names)
+    return first, second
+
+
+def _box(plan: _Plan, box: Box) -> tuple[Box, Totals]:
+    check, order = plan.check, plan.check.actual.order
     sides = (check.actual, check.expected, check.bound)
     flat = [side.read(box).transpose(order).reshape(-1) for side in sides if side is not None]
-
-    def place(offset: int) -> tuple[int, ...]:
-        inside = np.unravel_index(offset, [box_shape(box)[axis] for axis in order]) if box else ()
-        return tuple(side.start + int(inside[order.index(axis)]) for axis, side in enumerate(box))
-
     with np.errstate(all="ignore"):
-        if _is_plain(check) and (found := _quick(check, *flat)):
-            parts = [(0, found)]
-        else:
-            parts = [
-                (at, _exact(check, *(side[at : at + _EXACT_RUN] for side in flat)))
-                for at in range(0, flat[0].size, _EXACT_RUN)
-            ]
-    for start, part in parts:
-        if w := part.worst:
-            part.worst = Element(place(start + w.index[0]), w.actual, w.expected, w.error, w.ratio)
-    return reduce(Totals.__add__, (part for _, part in parts))
+        found = _summed(plan, plan.compiled, 0, *flat) if plan.compiled else None
+        found = found or reduce(Totals.__add__, _with_numpy(plan, flat))
+    if worst := found.worst:
+        index = [0] * len(box)
+        shape, offset = box_shape(box), worst.index[0]
+        for axis in reversed(order):
+            offset, inside = divmod(offset, shape[axis])
+            index[axis] = box[axis].start + inside
+        found.worst = Element(tuple(index), worst.actual, worst.expected, worst.error, worst.ratio)
+    return box, found
 
 
-def _quick(check: ElementCheck, actual: Array, expected: Array) -> Totals | None:
-    """The tally of a run that clearly passes, in float32 where the data is no wider.
+def _with_numpy(plan: _Plan, flat: list[Array]) -> Iterator[Totals]:
+    size = flat[0].size
+    step = _RUN_BYTES // max(dtype.itemsize for dtype in plan.types) if plan.types else size
+    for start in range(0, size, step):
+        run = [side[start : start + step] for side in flat]
+        if found := _summed(plan, sums.add_run, start, *run):
+            yield found
+            continue
+        for at in range(0, run[0].size, _JUDGED_RUN):
+            yield _judged(plan, start + at, *(side[at : at + _JUDGED_RUN] for side in run))
 
-    Anything near the tolerance, not finite, or of extreme size is left to `_exact`.
-    """
-    work: Any = np.float64 if actual.itemsize == 8 else np.float32
-    a: Array = actual.astype(work, copy=False)
-    e: Array = expected.astype(work, copy=False)
-    error = a - e
-    dd, de, ee = float(np.dot(error, error)), float(np.dot(error, e)), float(np.dot(e, e))
-    if not ee and not a.any() and not e.any():
-        return Totals(pairs=a.size, worst=Element((0,), 0.0, 0.0, 0.0, 0.0))
-    if not (1e-16 < ee < 1e36 and dd < ee / 100) or (dd < 1e-30 and error.any()):
+
+def _summed(
+    plan: _Plan,
+    add_run: fast.AddRun,
+    start: int,
+    actual: Array,
+    expected: Array,
+    bound: Array | None = None,
+) -> Totals | None:
+    """The totals of the run that begins at `start`, or None if `add_run` declines it."""
+    if plan.types is None:
         return None
-    offset = float(np.einsum("i->", error))
-    np.abs(error, out=error)
-    scratch = np.abs(e)
-    largest = float(scratch.max())
-    rtol, atol = check.tolerance.rtol, check.tolerance.atol
-    if not (rtol < 1 and 1e-30 < atol < 1e30):
+    check, tolerance = plan.check, plan.check.tolerance
+    if check.exact:  # integers must be equal, whatever is allowed
+        tolerance, bound = Tolerance(), None
+    names = {check.actual.dtype_name, check.expected.dtype_name}
+    stepwise = bound is None and tolerance.steps and plan.types[0].kind == "f"
+    as_it_is = add_run is plan.compiled and plan.types[0].kind == "f" and not stepwise
+    a, e = (
+        dtypes.converted(side, side.dtype if as_it_is and _is_bfloat16(side) else dtype)
+        for side, dtype in zip((actual, expected), plan.types, strict=True)
+    )
+    if stepwise:
+        bound = one_step(a, e, tolerance.steps)
+    found = add_run(a, e, tolerance if bound is None else dtypes.converted(bound, _BOUND_TYPE))
+    if found is None:
         return None
-    scratch *= work(rtol)
-    scratch += work(atol)
-    worst = int(np.divide(error, scratch, out=scratch).argmax())
-    if not scratch[worst] < 0.9999:
+    actual_norm, expected_norm = math.sqrt(found.actual_squares), math.sqrt(found.expected_squares)
+    if _LONG_INTEGERS & names and max(actual_norm, expected_norm) >= _LARGEST_WHOLE:
         return None
-    widest = int(error.argmax())
-    aa = ee + 2 * de + dd
-    a_worst, e_worst = float(a[worst]), float(e[worst])
-    gap = abs(a_worst - e_worst)
+    max_error = int(found.max_error) if check.exact else found.max_error
+    if check.exact or not (plan.ulp_type and max_error):
+        ulp = int(max_error) if check.exact else 0
+    elif found.ulp is not None and _counts_steps_of(plan.ulp_type, a, e):
+        ulp = found.ulp
+    else:
+        # A side that is stored in that type need not be rounded to it again.
+        first, second = (
+            given
+            if wide.dtype.kind != "c" and dtypes.name_of(given.dtype) == plan.ulp_type
+            else wide
+            for given, wide in ((actual, a), (expected, e))
+        )
+        ulp = max_ulp(first, second, plan.ulp_type)
+    got, due = (_number(check, side[found.worst]) for side in (a, e))
+    error = abs(got - due)
+    allowed = tolerance.rtol * abs(due) + tolerance.atol if bound is None else bound[found.worst]
+    ratio = float(np.fmax(np.float64(error) / float(allowed), 0))
     return Totals(
         pairs=a.size,
-        max_error=abs(float(a[widest]) - float(e[widest])),
-        total_error=float(np.einsum("i->", error)),
-        actual_norm=math.sqrt(aa),
-        expected_norm=math.sqrt(ee),
-        error_norm=math.sqrt(dd),
-        cosine=(ee + de) / math.sqrt(aa * ee),
-        largest_expected=largest,
-        ulp=_quick_ulp(actual, expected, check.actual.dtype_name, scratch),
-        worst=Element((worst,), a_worst, e_worst, gap, gap / (rtol * abs(e_worst) + atol)),
-        offset=offset,
+        mismatched=found.mismatched,
+        max_error=max_error,
+        total_error=found.total_error,
+        actual_norm=actual_norm,
+        expected_norm=expected_norm,
+        error_norm=math.sqrt(found.error_squares),
+        cosine=found.products / norms if (norms := actual_norm * expected_norm) else 0.0,
+        largest_expected=float(np.abs(e).max()) if stepwise else found.largest_expected,
+        ulp=ulp,
+        worst=Element((start + found.worst,), got, due, error, ratio),
+        offset=found.offset,
     )
 
 
-def _quick_ulp(actual: Array, expected: Array, name: str, scratch: Array) -> int:
-    """Floats of one sign are as many steps apart as their bits are."""
-    kind = f"i{actual.itemsize}"
-    a, e, steps = actual.view(kind), expected.view(kind), scratch.view(kind)[: actual.size]
-    any_crossing = np.bitwise_xor(a, e, out=steps).min() < 0
-    crossing = np.flatnonzero(steps < 0) if any_crossing else np.empty(0, int)
-    np.subtract(a, e, out=steps)
-    steps[crossing] = 0
-    across = max_ulp(actual[crossing], expected[crossing], name) if len(crossing) else 0
-    return max(int(steps.max()), -int(steps.min()), across)
+def _counts_steps_of(name: str, actual: Array, expected: Array) -> bool:
+    """Whether the compiled pass counts ULP in this type, and rounds to it in one step."""
+    narrow, wide = sorted((actual.real.dtype, expected.real.dtype), key=lambda t: t.itemsize)
+    return dtypes.name_of(narrow) == name and wide.itemsize <= 2 * narrow.itemsize
 
 
-def _exact(
-    check: ElementCheck, actual: Array, expected: Array, bound: Array | None = None
+def _is_bfloat16(values: Array) -> bool:
+    return values.dtype.isnative and dtypes.name_of(values.dtype) == "bfloat16"
+
+
+def _number(check: ElementCheck, value: np.floating) -> Number:
+    return int(value) if check.exact else as_number(value)
+
+
+def _judged(
+    plan: _Plan, start: int, actual: Array, expected: Array, bound: Array | None = None
 ) -> Totals:
+    """The totals of any run at all."""
+    check = plan.check
     judged = check.judge(actual, expected, bound)
     a, e, error = judged.actual, judged.expected, judged.error
     ratio = judged.ratio()
@@ -183,7 +257,11 @@ def _exact(
         mismatched=int(np.count_nonzero(judged.bad)),
         max_error=as_number(error.max()).real,
         worst=Element(
-            (at,), as_number(a[at]), as_number(e[at]), as_number(error[at]).real, float(ratio[at])
+            (start + at,),
+            as_number(a[at]),
+            as_number(e[at]),
+            as_number(error[at]).real,
+            float(ratio[at]),
         ),
     )
     if check.exact:
@@ -195,10 +273,8 @@ def _exact(
         a, e, error = a[finite], e[finite], error[finite]
     if bound is None:
         found.largest_expected = float(np.abs(e).max(initial=0))
-        if _is_plain(check) and a.size == actual.size:
-            found.ulp = _quick_ulp(actual, expected, check.actual.dtype_name, ratio)
-        elif precision := loosest(check.actual, check.expected):
-            found.ulp = max_ulp(a, e, precision.name)
+        if plan.ulp_type:
+            found.ulp = max_ulp(a, e, plan.ulp_type)
     found.pairs, found.total_error = a.size, float(error.sum())
     found.offset = complex(a.sum() - e.sum())
     found.error_norm = l2_norm(error) if math.isfinite(found.total_error) else math.inf

@@ -5,40 +5,86 @@ from functools import cache
 import numpy as np
 
 from adump.model import dtypes
-from adump.model.dtypes import Array
+from adump.model.dtypes import Array, DType
 
 
 def max_ulp(actual: Array, expected: Array, name: str) -> int:
     """The most steps of type `name` between a pair of finite values, part by part if complex."""
     if actual.dtype.kind == "c":
-        return max(
-            max_ulp(actual.real, expected.real, name), max_ulp(actual.imag, expected.imag, name)
-        )
+        actual, expected = (np.ascontiguousarray(s).view(s.real.dtype) for s in (actual, expected))
     if not actual.size:
         return 0
-    if dtypes.ITEMSIZES[name] > 8:  # no integer is as wide, so count steps of the smaller value
+    size = dtypes.ITEMSIZES[name]
+    if size > 8:  # no integer is as wide, so count steps of the smaller value
         step = np.spacing(np.minimum(np.abs(actual), np.abs(expected)))
         return int(min((np.abs(actual - expected) / step).max(), np.longdouble(2) ** 128))
-    first, second = _ordinals(actual, name), _ordinals(expected, name)
-    return int((np.maximum(first, second).view("u8") - np.minimum(first, second).view("u8")).max())
+    if size == 1:
+        return int(np.abs(_small_ordinals(actual, name) - _small_ordinals(expected, name)).max())
+    first, second = _bits(actual, name), _bits(expected, name)
+    steps: Array = first ^ second
+    if steps.min() >= 0:  # floats of one sign are as many steps apart as their bits are
+        np.subtract(first, second, out=steps)
+        return max(int(steps.max()), -int(steps.min()))
+    first, second = _ordinals(first), _ordinals(second)
+    np.maximum(first, second, out=steps)
+    steps -= np.minimum(first, second, out=first)
+    return int(steps.view(f"u{size}").max())
 
 
 def one_step(actual: Array, expected: Array, name: str) -> Array:
     """For a type of 8 bits or fewer: how far it is from `expected`, in the direction of `actual`,
     to the value after the nearest."""
-    every, nearest = _all_values(name), _ordinals(expected, name)
-    beside = every[np.clip(nearest + np.where(actual > expected, 1, -1), 0, every.size - 1)]
+    every, nearest = _all_values(name), _small_ordinals(expected, name)
+    beside = every.take(nearest + (2 * (actual > expected).view(np.int8) - 1), mode="clip")
     return np.asarray(np.abs(beside - np.clip(expected, every[0], every[-1])))
 
 
-def _ordinals(values: Array, name: str) -> Array:
+def _bits(values: Array, name: str) -> Array:
+    """The values rounded to the type `name`, as signed integers."""
+    if name == "bfloat16" and values.itemsize > 4:  # the direct cast is far slower
+        values = _as_float32(values)
+    return values.astype(dtypes.stored_dtype(name), copy=False).view(f"i{dtypes.ITEMSIZES[name]}")
+
+
+def _ordinals(bits: Array) -> Array:
     """Each value's place among those of its type, with both zeros at one place."""
-    size = dtypes.ITEMSIZES[name]
-    if size == 1:
-        every = _all_values(name)
-        return np.searchsorted(every[1:] / 2 + every[:-1] / 2, values).astype(np.int64)
-    bits = values.astype(dtypes.stored_dtype(name)).view(f"i{size}").astype(np.int64)
-    return np.where(bits < 0, -(bits & (2 ** (8 * size - 1) - 1)), bits)
+    places: Array = bits & np.iinfo(bits.dtype).max
+    sign = bits >> (8 * bits.itemsize - 1)
+    places ^= sign
+    places -= sign
+    return places
+
+
+def _as_float32(values: Array) -> Array:
+    """An inexact value takes its odd neighbour, so that it rounds to a narrower type as before."""
+    single = values.astype(np.float32, copy=False)
+    if values.itemsize > 4:
+        bits = single.view(np.int32)
+        inexact = single != values
+        bits -= np.abs(single) > np.abs(values)
+        bits |= inexact
+    return single
+
+
+def _small_ordinals(values: Array, name: str) -> Array:
+    """For a type of 8 bits or fewer: the place of each value's nearest among `_all_values`."""
+    if values.itemsize == 1:
+        return _places_of_codes(values.dtype, name).take(values.view(np.uint8))
+    bits = _as_float32(values).view(np.uint32)
+    return _nearest_places(name).take((bits | ((bits & 0xFFFF) + 0xFFFF)) >> 16)
+
+
+@cache
+def _places_of_codes(dtype: DType, name: str) -> Array:
+    return _small_ordinals(np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32), name)
+
+
+@cache
+def _nearest_places(name: str) -> Array:
+    """By a float32's upper 16 bits, of which the last also says whether any lower one is set."""
+    every = _all_values(name)
+    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    return np.searchsorted(every[1:] / 2 + every[:-1] / 2, values).astype(np.int16)
 
 
 @cache

@@ -44,7 +44,7 @@ def diagnose(
     Without `with_calls`, the only changes to the call that are tried are those in `history`.
     """
     check = pair.check()
-    if check is None or not (location := locate(check)).count:
+    if check is None or not (location := locate(check, element.among if element else None)).count:
         return None
     worst = element.index if element else location.first_index
     axes = check.actual.axes or check.expected.axes

@@ -9,7 +9,7 @@ import numpy as np
 
 from adump.analysis.compare.elements import ElementCheck
 from adump.model import threads
-from adump.model.blocks import Box, Shape
+from adump.model.blocks import Box, Shape, overlap
 from adump.model.dtypes import Array
 from adump.model.tensor import Tensor
 
@@ -64,11 +64,13 @@ def _grain(length: int) -> int:
     return 1 << ((length - 1) // _MOST_MARKS).bit_length()
 
 
-def locate(check: ElementCheck) -> Location:
+def locate(check: ElementCheck, among: Box | None = None) -> Location:
+    """`among` is a box that is known to hold all the wrong elements."""
     shape = check.actual.shape
+    suspects = (box for box in check.boxes() if among is None or overlap(box, among))
     marks = [np.zeros(-(-length // _grain(length)), bool) for length in shape]
     count, boxes, ends = 0, [], []
-    for box, bad in threads.in_parallel(lambda box: (box, check.block(box).bad), check.boxes()):
+    for box, bad in threads.in_parallel(lambda box: (box, check.block(box).bad), suspects):
         if not (wrong := int(np.count_nonzero(bad))):
             continue
         count += wrong

@@ -17,6 +17,7 @@ from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
 _MOST_SAMPLED_BOXES = 4
+_GLANCE = 64  # elements, in which most inputs already show more than two values
 _FEW = 4  # elements, which may be alike by chance
 
 
@@ -46,7 +47,9 @@ class Mismatch:
         ]
         blocks = (block for tensor in arrays for block in tensor.blocks())
         return any(t.size > _FEW for t in arrays) and all(
-            np.unique(dtypes.widen(block)).size <= 2 for block in blocks
+            np.unique(dtypes.widen(part)).size <= 2
+            for block in blocks
+            for part in (block.flat[:_GLANCE], block)
         )
 
     @cached_property
