@@ -11,6 +11,7 @@ from adump.analysis.schedule.replicas import NO_MAJORITY
 from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, with_verdict
 from adump.model.dump import Dump
 from adump.model.errors import Caveat
+from adump.model.tensor import Tensor
 from adump.storage import family
 from adump.storage.unrecorded import read as read_unrecorded
 
@@ -38,6 +39,8 @@ def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]
     """The search reads every tensor, so it runs only if a NaN was seen or the run ends badly."""
     search = nonfinite.Search()
     if not any(r.comparison.actual_nan for op, _ in counted(ops) for r in op.results):
+        for tensor in _seen_finite(dump, ops[-_LAST_OPERATORS:]):
+            search.know_finite(tensor)
         ends = (op for part in dump.parts() for op in part.ops[-_LAST_OPERATORS:])
         last = {part.ops[-1].index for part in dump.parts() if part.ops}
         if not any(s.has_nan or (s.outputs and s.op.index in last) for s in search.sightings(ends)):
@@ -53,6 +56,15 @@ def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]
         )
         for first in nonfinite.firsts(dump, list(search.sightings(dump.ops)))
     ]
+
+
+def _seen_finite(dump: Dump, ops: Sequence[OpResult]) -> Iterator[Tensor]:
+    """The outputs in which a comparison counted no NaN and no infinity."""
+    for op in ops:
+        if op.index is not None and op.against in (Against.REFERENCE, Against.DUMP):
+            found = {r.label: r.comparison for r in op.results}
+            finite = [label for label, c in found.items() if c.actual_nan == c.actual_inf == 0]
+            yield from (t for t in dump.ops[op.index].outputs if t.label in finite)
 
 
 def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from adump.model import dtypes
+from adump.model import dtypes, threads
+from adump.model.blocks import boxes
 from adump.model.dump import Dump
 from adump.model.errors import DamageError
 from adump.model.flow import ProducersByProcess, Trace, results_of
@@ -59,6 +60,10 @@ class Search:
         self.unseen = 0
         self._known: dict[tuple[str, str, int], tuple[int, int]] = {}
 
+    def know_finite(self, tensor: Tensor) -> None:
+        """Spare a tensor the scan, since a comparison has read all of it."""
+        self._known[_content(tensor.without_padding())] = 0, 0
+
     def sightings(self, ops: Iterable[Operator]) -> Iterator[Sighting]:
         for op in ops:
             inputs = self._counts(op.inputs, "")
@@ -77,11 +82,11 @@ class Search:
 
     def _count(self, tensor: Tensor) -> tuple[int, int]:
         tensor = tensor.without_padding()
-        key = tensor.digest, tensor.dtype_name, tensor.size
+        key = _content(tensor)
         if tensor.digest and key in self._known:
             return self._known[key]
         try:
-            found = count_nonfinite(tensor.blocks()) if tensor.has_data else _recorded(tensor)
+            found = _scanned(tensor) if tensor.has_data else _recorded(tensor)
         except DamageError:
             found = None
         if found is None:
@@ -91,6 +96,16 @@ class Search:
             self._known.clear()
         self._known[key] = found
         return found
+
+
+def _content(tensor: Tensor) -> tuple[str, str, int]:
+    return tensor.digest, tensor.dtype_name, tensor.size
+
+
+def _scanned(tensor: Tensor) -> tuple[int, int]:
+    every = boxes(tensor.shape, [tensor.order])
+    counts = list(threads.in_parallel(lambda box: count_nonfinite([tensor.read(box)]), every))
+    return sum(nan for nan, _ in counts), sum(inf for _, inf in counts)
 
 
 def _recorded(tensor: Tensor) -> tuple[int, int] | None:
