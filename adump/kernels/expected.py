@@ -130,7 +130,11 @@ def operator_precision(op: Operator, result: Tensor | None = None) -> Precision 
     Inputs of 8 bits or fewer do not count, since kernels widen them exactly before any arithmetic;
     nor do other results of that size.
     """
-    names = {tensor.dtype_name for tensor in (*op.inputs, *op.results)}
+    return _narrowest(op, (*op.inputs, *op.results), result)
+
+
+def _narrowest(op: Operator, tensors: Sequence[Tensor], result: Tensor | None) -> Precision | None:
+    names = {tensor.dtype_name for tensor in tensors}
     found = [dtypes.precision(name) for name in names if dtypes.is_floating(name)]
     found = [precision for precision in found if precision.bits > 8]
     if result is not None and dtypes.is_floating(result.dtype_name):
@@ -145,6 +149,6 @@ def working_precision(op: Operator, result: Tensor) -> Precision:
 
     So a narrow output buys one final rounding, and no more.
     """
-    if found := operator_precision(replace(op, outputs=())):
+    if found := _narrowest(op, (*op.inputs, *op.changed_inputs), None):
         return found
     return dtypes.precision(result.dtype_name if result.dtype.itemsize > 1 else "float32")

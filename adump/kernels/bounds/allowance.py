@@ -1,8 +1,9 @@
 """The error that a correct kernel of each kind may make. docs/bounds.md gives the reasons."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,10 @@ _ONE_ROUNDING = 0.5  # the RMS of one rounding in units, which is 0.43, with a m
 _TRUSTED_MARGIN = 1.5
 _MOST_EXCUSED, _MOST_EXCUSED_NARROW = 16, 2
 _OTHER_FORM = 64  # times the trusted kernel's error, where that cancels inside
+
+# Limits are needed twice, and are kept for a result of up to so many elements: about 50 MB.
+_MOST_KEPT, _MOST_KEPT_BOXES = 1 << 21, 16
+_ABSENT = np.zeros(())
 
 
 class Limits(NamedTuple):
@@ -133,7 +138,20 @@ class Allowance:
     def _of_trusted_error(self) -> Magnitudes | None:
         return None if self.trusted_error is None else Magnitudes(self.trusted_error)
 
+    @cached_property
+    def _kept(self) -> dict[Hashable, Limits]:
+        return {}
+
     def limits(self, box: Box) -> Limits:
+        """The caller must not modify them."""
+        key = tuple((side.start, side.stop) for side in box)
+        if (found := self._kept.get(key)) is None:
+            found = self._limits(box)
+            if self.exact.size <= _MOST_KEPT and len(self._kept) < _MOST_KEPT_BOXES:
+                self._kept[key] = found
+        return found
+
+    def _limits(self, box: Box) -> Limits:
         how, size = self.how, _sizes(self.exact, box)
         rounding = how.rounding * size + how.underflow
         if how.kind is Kind.ONE_STEP:
@@ -149,19 +167,22 @@ class Allowance:
             if self._of_scattered:
                 moved = np.maximum(moved, self._of_scattered.lesser(box))
                 scale = np.maximum(scale, np.fmin(moved, self._of_exact.greater(box)))
-            noise = self._of_sums(box, size, scale, moved) + 4 * how.accumulator * operand
+            noise = self._of_sums(box, size, scale, moved)
+            if operand is not _ABSENT:
+                noise += 4 * how.accumulator * operand
         if self.trusted_error is not None:
             error = _sizes(self.trusted_error, box)
             if self._of_trusted_error and how.kind is not Kind.POINTWISE:
                 error = np.maximum(error, self._of_trusted_error.lesser(box))
-            sensitivity = np.maximum(np.maximum(scale, moved), operand)
+            sensitivity = _largest(scale, moved, operand)
             most = self.most_excused * sensitivity
             # An error beyond that shows a step that cancels, as in log(sum(exp(x))) - x. Another
             # form of the same function may take a step as large as an input.
             step = np.minimum(_OTHER_FORM * error, how.accumulator * self.largest_input)
             excused = np.where(error > most, most + step, np.minimum(_TRUSTED_MARGIN * error, most))
             noise = np.maximum(noise, excused)
-        return Limits(rounding, np.asarray(noise), how.shared * size, how.underflow)
+        shared = how.shared * size if how.shared else 0.0
+        return Limits(rounding, np.asarray(noise), shared, how.underflow)
 
     @property
     def most_excused(self) -> float:
@@ -170,12 +191,15 @@ class Allowance:
     def _of_sums(self, box: Box, size: Array, scale: Array, moved: Array) -> Array:
         """The noise of an operator with sums inside, whose partial sums are about `scale`."""
         how, terms = self.how, self.how.terms
-        coherent = _sizes(self.coherent, box) / 2  # both factors of a product were nudged
-        partial = np.maximum(np.maximum(scale, moved), coherent)
-        units = (2 + _IN_ORDER * math.sqrt(terms)) * partial
+        # Both factors of a product were nudged.
+        coherent = _ABSENT if self.coherent is None else _sizes(self.coherent, box) / 2
+        units = (2 + _IN_ORDER * math.sqrt(terms)) * _largest(scale, moved, coherent)
         if how.truncates:
-            cancelled = np.maximum(moved, 2 * (coherent - size))
-            units += terms * (_TRUNCATION_OF_TERMS * cancelled + _TRUNCATION_OF_RESULT * size)
+            truncation = _TRUNCATION_OF_RESULT * size
+            cancelled = moved if coherent is _ABSENT else np.maximum(moved, 2 * (coherent - size))
+            if cancelled is not _ABSENT:
+                truncation += _TRUNCATION_OF_TERMS * cancelled
+            units += terms * truncation
         if how.repetitive:
             units += _EQUAL_TERMS * terms * scale
         noise: Array = how.accumulator * units
@@ -199,9 +223,13 @@ class Allowance:
         return np.asarray(self.how.computed.unit * units * np.sqrt(1 - covered * covered))
 
 
+def _largest(*sizes: Array) -> Array:
+    return reduce(np.maximum, (found for found in sizes if found is not _ABSENT))
+
+
 def _sizes(values: Array | None, box: Box) -> Array:
     """The magnitudes in a box, as float64, with 0 for what is absent or not finite."""
     if values is None:
-        return np.zeros(())
+        return _ABSENT
     sizes = np.asarray(np.abs(dtypes.widen(values[box or ...])), np.float64)
     return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)

@@ -1,6 +1,7 @@
 """The magnitude of the row and of the column that each element of an array lies in."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,18 +24,24 @@ class Magnitudes:
         while first and math.prod(shape[first:]) < _SHORTEST:
             first -= 1
         matrix = values.reshape(math.prod(shape[:first]), -1)
+        self._any_known = max(matrix.shape) >= _SHORTEST
         rows = _medians(matrix, values).reshape((*shape[:first], *[1] * (len(shape) - first)))
         columns = _medians(matrix.T, values).reshape(shape[first:])
         self._rows, self._columns = np.broadcast_to(rows, shape), np.broadcast_to(columns, shape)
 
     def lesser(self, box: Box) -> Array:
         """Of the row's and the column's magnitude, so that a small one is judged by its own."""
-        found = np.fmin(self._rows[box or ...], self._columns[box or ...])
-        return np.asarray(np.fmax(found, 0))
+        found = np.asarray(np.fmin(self._rows[box or ...], self._columns[box or ...]))
+        return found if self._any_known else np.zeros_like(found)
 
     def greater(self, box: Box) -> Array:
         """NaN where neither is known."""
         return np.asarray(np.fmax(self._rows[box or ...], self._columns[box or ...]))
+
+
+@lru_cache(256)
+def _picked(length: int) -> Array:
+    return np.linspace(0, length - 1, min(length, _SAMPLED)).astype(int)
 
 
 def _medians(lines: Array, whole: Array) -> Array:
@@ -42,8 +49,7 @@ def _medians(lines: Array, whole: Array) -> Array:
     count, length = lines.shape
     if length < _SHORTEST:
         return np.full(count, np.nan)
-    picked = np.linspace(0, length - 1, min(length, _SAMPLED)).astype(int)
-    sizes = np.abs(lines[:, picked]).astype(np.float64)
+    sizes = np.abs(lines[:, _picked(length)]).astype(np.float64, copy=False)
     usable = (sizes > 0) & (sizes < np.inf)
     if (sizes[usable] >= MASK_FROM).any():
         usable &= sizes < max(MASK_FROM, _MASK_RATIO * typical_magnitude(Tensor.of(whole)))

@@ -32,8 +32,8 @@ def with_overflow(expected: Expected, actual: Tensor) -> Expected:
     def read(box: Box) -> Array:
         due = exact.read(box)
         with np.errstate(all="ignore"):
-            parts = (due.real, due.imag) if due.dtype.kind == "c" else (due,)
-            if all(max(p.max(initial=0), -p.min(initial=0)) < stored.largest / 2 for p in parts):
+            parts = np.ravel(due).view(due.real.dtype)
+            if max(parts.max(initial=0), -parts.min(initial=0)) < stored.largest / 2:
                 return due
             got, allowed = dtypes.widen(actual.read(box)), bound.read(box)
             if due.dtype.kind != "c":

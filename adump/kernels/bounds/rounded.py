@@ -14,7 +14,7 @@ from adump.kernels.bounds.sensitivity import Arrays, Nudge, Sensitivity
 from adump.kernels.bounds.survey import Survey, survey
 from adump.kernels.expected import Expected
 from adump.model import dtypes
-from adump.model.blocks import Box, boxes
+from adump.model.blocks import COMPARED_ELEMENTS, Box, boxes
 from adump.model.dtypes import Array
 from adump.model.errors import Caveat
 from adump.model.tensor import Tensor
@@ -22,8 +22,7 @@ from adump.model.tensor import Tensor
 # The sensitivity is an estimate, so it is refined before a result is called wrong.
 # Each is a number of probes, and the errors' RMS over what is allowed past which more cannot help.
 _ROUNDS = {1: 30.0, 3: 4.0, 8: 0.0}
-_SURVEY_ELEMENTS = 1 << 15  # at a time, so that the temporaries stay in cache
-_SAMPLED_PIECES = 8
+_SAMPLED_PIECES, _PIECE_ELEMENTS = 8, 1 << 15  # for the tests that look at a sample
 _VARIED = 16  # distinct values, which cannot all round the same way
 _ENOUGH_FOR_RMS = 64  # elements
 _NEARLY_ALL = 0.99
@@ -74,7 +73,7 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
     values, judged = Tensor.of(exact), actual.without_padding()
     with np.errstate(all="ignore"):
         for allowance, bias, hopeless in _allowances(runs, key, Allowance(how, exact)):
-            found = survey(judged, values, allowance.limits, bias, _pieces(judged))
+            found = survey(judged, values, allowance.limits, bias, _whole(judged))
             if found.passed or (found.count > _ENOUGH_FOR_RMS and found.rms > hopeless):
                 break
         if found.passed and not may_truncate and _is_truncated(judged, values, how):
@@ -156,7 +155,12 @@ def bounded(
 
 
 def _pieces(tensor: Tensor) -> Iterator[Box]:
-    return boxes(tensor.shape, (), _SURVEY_ELEMENTS)
+    return boxes(tensor.shape, (), _PIECE_ELEMENTS)
+
+
+def _whole(tensor: Tensor) -> Iterator[Box]:
+    """The boxes that a comparison reads next, so that their limits are worked out once."""
+    return boxes(tensor.shape, (), COMPARED_ELEMENTS)
 
 
 def _allowances(
@@ -192,7 +196,7 @@ def _allowances(
                 trusted = exact + (trusted - exact) * how.accumulator / SINGLE.unit  # as in float64
             theirs = Tensor.of(trusted)
             scale = survey(
-                theirs, Tensor.of(exact), allowance.limits, 0, _pieces(theirs)
+                theirs, Tensor.of(exact), allowance.limits, 0, _whole(theirs)
             ).scale_error
             trusted_bias = min(abs(scale), allowance.most_excused)
             error = np.abs(trusted.astype(exact.dtype) - exact) - how.stored.unit * np.abs(exact)

@@ -67,8 +67,10 @@ class Sensitivity:
     def refine(self, coherent: bool) -> None:
         self.rounds += 1
         for key, moved in self._smooth_movement(_scattered).items():
-            before = self.scattered.get(key, 0) * math.sqrt(1 - 1 / self.rounds)
-            self.scattered[key] = np.asarray(np.hypot(before, moved / math.sqrt(self.rounds)))
+            moved = moved / math.sqrt(self.rounds)
+            if key in self.scattered:
+                moved = np.hypot(self.scattered[key] * math.sqrt(1 - 1 / self.rounds), moved)
+            self.scattered[key] = np.asarray(moved)
         halves = partial(
             _in_halves, 1 if self.rounds == 1 else 0.7
         )  # the chance that an axis is cut
@@ -120,7 +122,8 @@ class Sensitivity:
             change = signs(random, values.shape) * step
             if self._spare_integers:
                 change = change * (values != np.round(values))
-            return np.asarray(values * (1 + change))
+            change += 1
+            return np.asarray(values * change)
 
         try:
             results = self._run(nudge)
@@ -130,5 +133,6 @@ class Sensitivity:
         for key, exact in self._exact.items():
             if key in results and results[key].shape == exact.shape and exact.dtype.kind in "fc":
                 moved = np.abs(results[key] - exact) / step
-                found[key] = np.where(np.isfinite(moved), moved, 0)
+                finite = np.isfinite(moved)
+                found[key] = np.asarray(moved) if finite.all() else np.where(finite, moved, 0)
         return found

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from adump.kernels.bounds.allowance import Limits
+from adump.model import threads
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
+from adump.model.statistics import dot
 from adump.model.tensor import Tensor
 
 # An element may have this many times the allowed RMS: the fewer if most errors are far below it,
@@ -82,6 +85,49 @@ def _spread(limits: Limits) -> Array:
     return np.asarray(limits.rounding / 2 + limits.noise + _LEAST_SPREAD)
 
 
+@dataclass(frozen=True, slots=True)
+class _Part:
+    """The sums over one box."""
+
+    count: int
+    all_finite: bool
+    worst: float
+    level: float  # how much of their noise the elements use
+    squares: float  # of the errors
+    along: float  # the products of the errors and the expected values
+    signal: float  # the squares of the expected values
+
+
+@np.errstate(all="ignore")
+def _part(actual: Tensor, expected: Tensor, limits: Callable[[Box], Limits], box: Box) -> _Part:
+    due, allowed = np.atleast_1d(expected.read(box)), limits(box)
+    error = np.atleast_1d(actual.read(box)).astype(due.dtype, order="C")
+    error -= due
+    size, all_finite = np.abs(error), True
+    if not np.isfinite(size.max()):
+        finite = np.isfinite(error)
+        error, due = np.where(finite, error, 0), np.where(finite, due, 0)
+        size, all_finite = np.abs(error), bool(finite.all())
+    counted = due != 0
+    if not counted.all():
+        counted |= size != 0
+    # Near underflow, equal values round alike, and would look like a scale.
+    error *= size > allowed.underflow
+    beyond = np.subtract(size, allowed.rounding, out=size)
+    beyond -= allowed.shared
+    worst = level = 0.0
+    if beyond.max() > 0:
+        worst = float(np.fmax.reduce(beyond / allowed.noise, axis=None))
+        beyond += allowed.rounding / 2
+        beyond /= allowed.noise
+        level = float(np.fmax(beyond.clip(0, 1, out=beyond), 0, out=beyond).sum())
+    spread = _spread(allowed)
+    error /= spread
+    error, due = (side.ravel().view(side.real.dtype) for side in (error, due / spread))
+    sums = dot(error, error), dot(due, error), dot(due, due)
+    return _Part(int(np.count_nonzero(counted)), all_finite, worst, level, *sums)
+
+
 def survey(
     actual: Tensor,
     expected: Tensor,
@@ -89,28 +135,11 @@ def survey(
     bias: float,
     boxes: Iterable[Box],
 ) -> Survey:
-    count, worst, all_finite = 0, 0.0, True
-    level = squares = along = signal = 0.0
-    for box in boxes:
-        due, allowed = expected.read(box), limits(box)
-        error = np.asarray(actual.read(box).astype(due.dtype) - due)
-        if not (finite := np.isfinite(error)).all():
-            all_finite = False
-            error, due = np.where(finite, error, 0), np.where(finite, due, 0)
-        count += int(np.count_nonzero(finite & ((due != 0) | (error != 0))))
-        size, spread = np.abs(error), _spread(allowed)
-        beyond = size - allowed.rounding - allowed.shared
-        if beyond.max(initial=0) > 0:
-            worst = max(worst, float(np.nanmax(beyond / allowed.noise)))
-            level += float(
-                np.nansum(np.clip((beyond + allowed.rounding / 2) / allowed.noise, 0, 1))
-            )
-        # Near underflow, equal values round alike, and would look like a scale.
-        error = np.where(size > allowed.underflow, error, 0)
-        error, due = (np.asarray(side / spread).ravel() for side in (error, due))
-        squares += np.vdot(error, error).real
-        along += np.vdot(due, error).real
-        signal += np.vdot(due, due).real
+    parts = list(threads.in_parallel(partial(_part, actual, expected, limits), boxes))
+    count, all_finite = sum(p.count for p in parts), all(p.all_finite for p in parts)
+    worst = max([0.0, *(p.worst for p in parts)])
+    level, squares = sum(p.level for p in parts), sum(p.squares for p in parts)
+    along, signal = sum(p.along for p in parts), sum(p.signal for p in parts)
     scale = along / signal if signal else 0.0
 
     def rms(factor: float) -> float:

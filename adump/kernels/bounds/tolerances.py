@@ -1,10 +1,11 @@
 """The default tolerance between two tensors, and the magnitude that it follows."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
-from adump.model.blocks import sides_within, window
+from adump.model.blocks import Box, Shape, sides_within, window
 from adump.model.dtypes import Array, Precision
 from adump.model.tensor import Tensor
 
@@ -42,13 +43,17 @@ def sample(tensor: Tensor) -> Array:
         return tensor.numpy().ravel()
     if tensor.size <= 1 << 20:  # one read costs less than many
         tensor = Tensor.of(tensor.numpy())
-    sides, runs = sides_within(tensor.shape, _SAMPLE_RUN), []
+    return np.concatenate([tensor.read(box).ravel() for box in _sampled_boxes(tensor.shape)])
+
+
+@lru_cache(256)
+def _sampled_boxes(shape: Shape) -> tuple[Box, ...]:
+    sides, runs = sides_within(shape, _SAMPLE_RUN), []
     for number in range(_SAMPLE_RUNS):
         # Even strides would keep hitting one column; the golden ratio scatters them.
-        flat = int((number + (number * 0.618) % 1) / _SAMPLE_RUNS * tensor.size)
-        index = [int(at) for at in np.unravel_index(flat, tensor.shape)]
-        runs.append(tensor.read(window(tensor.shape, index, sides)).ravel())
-    return np.concatenate(runs)
+        flat = int((number + (number * 0.618) % 1) / _SAMPLE_RUNS * math.prod(shape))
+        runs.append(window(shape, [int(at) for at in np.unravel_index(flat, shape)], sides))
+    return tuple(runs)
 
 
 def typical_magnitude(tensor: Tensor) -> float:

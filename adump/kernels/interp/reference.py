@@ -3,6 +3,7 @@
 It shares no arithmetic with the kernel: each term is multiplied out on its own, without BLAS.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ from adump.model.tensor import Tensor
 # Rearranged arithmetic, such as three multiplications or the slope form, exceeds the textbook
 # bound. In a 16-bit type a margin of 8 would let errors of several percent through.
 _MARGIN, _NARROW_MARGIN = 8.0, 1.0
+_CACHED_SUBCARRIERS = 4096  # at a time, so that their sums stay in cache from term to term
 
 
 def interp_reference(x: Any, coefficient: Any) -> Array:
@@ -52,24 +54,36 @@ class _Product:
     def __init__(self, x: Tensor, coefficient: Tensor) -> None:
         self.shape = shapes.product_shape(x.shape, coefficient.shape)
         self.x, self.coefficient = x, coefficient
+        self._latest = threading.local()
 
     def factors(self, box: Box) -> tuple[Array, Array]:
+        """The caller must not modify them: a box's values and its bound share one read."""
+        if (latest := getattr(self._latest, "read", None)) and latest[0] == box:
+            return latest[1], latest[2]
         batches, symbols, subcarriers = box
         terms = slice(0, self.x.shape[1])
         with np.errstate(invalid="ignore"):
-            return (
+            found = (
                 self.coefficient.read((batches, symbols, terms)).astype(np.complex128),
                 self.x.read((batches, terms, subcarriers)).astype(np.complex128),
             )
+        self._latest.read = box, *found
+        return found
 
     def values(self, change: Callable[[Array, Array], Any] = lambda c, x: (c, x)) -> Tensor:
         def read(box: Box) -> Array:
             coefficient, x = change(*self.factors(box))
-            total = np.zeros(box_shape(box), np.complex128)
-            term = np.empty_like(total)
+            total = (np.empty if x.shape[1] else np.zeros)(box_shape(box), np.complex128)
+            spare = np.empty_like(total[:, :, :_CACHED_SUBCARRIERS])
             with np.errstate(all="ignore"):
-                for r in range(x.shape[1]):
-                    total += np.multiply(coefficient[:, :, r, None], x[:, None, r, :], out=term)
+                for start in range(0, total.shape[2], _CACHED_SUBCARRIERS):
+                    part = slice(start, start + _CACHED_SUBCARRIERS)
+                    sums = total[:, :, part]
+                    for r in range(x.shape[1]):
+                        term = spare[:, :, : sums.shape[2]] if r else sums
+                        np.multiply(coefficient[:, :, r, None], x[:, None, r, part], out=term)
+                        if r:
+                            sums += term
             return total
 
         return Tensor("complex128", self.shape, read, axes=shapes.OUTPUT_AXES)

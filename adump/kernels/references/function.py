@@ -27,6 +27,7 @@ from adump.kernels.references import quantising
 from adump.kernels.references.choices import Choices
 from adump.kernels.references.inputs import (
     Convert,
+    in_memory,
     may_be_positions,
     nudged,
     nudged_with_integers,
@@ -102,6 +103,7 @@ class FunctionReference(Reference):
         try:
             if options.predicate:
                 return self._by_predicate(op)
+            op = replace(op, inputs=tuple(map(in_memory, op.inputs)))
             dialect, exact = self._first_run(op)
             op, exact = self._nearest_reading(op, dialect, exact)
         except DamageError:
@@ -196,9 +198,10 @@ class FunctionReference(Reference):
     ) -> Any:
         try:
             with np.errstate(all="ignore"), dialects.running(dialect, op, real) as hand:
-                call = replace(
-                    op, arguments={n: map_leaves(hand, v) for n, v in op.arguments.items()}
-                )
+                call = op
+                if dialect != dialects.NUMPY:  # which takes the arguments as they are
+                    handed = {name: map_leaves(hand, v) for name, v in op.arguments.items()}
+                    call = replace(op, arguments=handed)
                 return call_with(self._loaded, call, [*map(hand, inputs)], map_leaves(hand, extras))
         except AdumpError as error:
             raise AdumpError(
@@ -294,7 +297,9 @@ def _operand(op: Operator, exact: Array) -> Array | None:
     sizes = [np.abs(single(t)) for t in floating if t.shape == exact.shape]
     if not sizes or not exact.ndim:
         return None
-    row = np.abs(exact).max(-1, keepdims=True, initial=0, where=np.isfinite(exact))
+    row = np.abs(exact).max(-1, keepdims=True, initial=0)
+    if not np.isfinite(row).all():
+        row = np.abs(exact).max(-1, keepdims=True, initial=0, where=np.isfinite(exact))
     return np.asarray(_OPERAND_SHARE * np.fmin(reduce(np.fmax, sizes), row))
 
 

@@ -13,10 +13,20 @@ from adump.kernels.expected import operator_precision
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
+from adump.model.sources import ArraySource
 from adump.model.tensor import Tensor
 from adump.model.values import leaves, map_leaves
 
 Convert = Callable[[Tensor], Array]
+
+_MOST_HELD = 1 << 22  # elements
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """A small tensor that is read only once, though a reference runs several times."""
+    if not tensor.has_data or tensor.size > _MOST_HELD:
+        return tensor
+    return replace(tensor, source=ArraySource(tensor.numpy()))
 
 
 def widened(tensor: Tensor) -> Array:
@@ -72,5 +82,5 @@ def with_float32_scalars(op: Operator) -> Operator | None:
 def roomy(op: Operator, array: Array) -> Array:
     """Integers in 64 bits where the kernel's outputs are wider, as those of int8 products are."""
     integers = [t.dtype.itemsize for t in op.outputs if "int" in t.dtype_name]
-    narrow = "int" in array.dtype.name and array.dtype.itemsize < max(integers, default=0)
+    narrow = array.dtype.itemsize < max(integers, default=0) and "int" in array.dtype.name
     return array.astype(np.int64) if narrow else array

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from functools import lru_cache
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -25,6 +26,22 @@ class _Argument(NamedTuple):
     holds_tensor: bool
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, Parameter] | None:
+    """None for compiled code, which often has no signature."""
+    plain = inspect.isfunction(function)  # other callables may be unhashable, or hold much memory
+    return (_remembered_parameters if plain else _parameters)(function)
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, Parameter] | None:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:
+        return None
+
+
+_remembered_parameters = lru_cache(16)(_parameters)
+
+
 def call_with(
     function: Callable[..., Any],
     op: Operator,
@@ -38,9 +55,7 @@ def call_with(
     """
     ordered, by_name = _arguments(function, op, inputs)
     by_name.update(extras or {})
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # compiled code often has no signature
+    if (parameters := parameters_of(function)) is None:
         return function(*(argument.value for argument in ordered))
     variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     names = {name for name, parameter in parameters.items() if parameter.kind not in variadic}
@@ -130,9 +145,7 @@ def buffer_parameters(
     A required parameter of the tensor's name always does. With `eager`, so does an optional one,
     and the required ones that nothing else fills take the remaining tensors in order.
     """
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # compiled code often has no signature
+    if (parameters := parameters_of(function)) is None:
         return {}
     roles = {
         name: {leaf.type for leaf in leaves(value) if isinstance(leaf, TensorRef)}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, TypeVar
 
+from adump.kernels.user_code.binding import parameters_of
 from adump.model import extensions
 from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
@@ -108,10 +109,7 @@ def _is_installed(package: str) -> bool:
 
 def annotated(function: Function) -> list[str]:
     """The dialects whose tensors the function's parameters are annotated with."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # compiled code often has no signature
-        return []
+    parameters = (parameters_of(function) or {}).values()
     scope = getattr(inspect.unwrap(function), "__globals__", {})
 
     def spelled_out(annotation: object) -> str:
