@@ -1,6 +1,8 @@
 """Timing, peak memory and the one line that each figure is printed as."""
 
 import contextlib
+import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import time
 from pathlib import Path
 
 ADUMP = [sys.executable, "-m", "adump"]
+RELEASE = "d29b438"
 
 # A child starts out with its parent's peak, so the command is started by a small go-between.
 _MEASURE = """
@@ -50,6 +53,31 @@ def measure(command, codes=(0,), **options):
 def scratch():
     with tempfile.TemporaryDirectory(prefix="adump-bench-") as folder:
         yield Path(folder)
+
+
+def release_in(folder):
+    """Unpack the release's package into `folder`, for `measure(..., env=...)`. None without git."""
+    archive = ["git", "-C", Path(__file__).parents[1], "archive", RELEASE, "adump"]
+    if not shutil.which("git") or (done := subprocess.run(archive, capture_output=True)).returncode:
+        print(f"commit {RELEASE} is not at hand, so nothing is held against it")
+        return None
+    subprocess.run(["tar", "-x", "-C", folder], input=done.stdout, check=True)
+    return {**os.environ, "PYTHONPATH": str(folder), "PYTHONSAFEPATH": "1"}
+
+
+def diff_figures(name, paths, code, most_megabytes, release=None):
+    """A diff's time and peak, with the extra `fast` and without, and against the release."""
+    command, taken = [*ADUMP, "diff", *paths], {}
+    os.sync()
+    for way, choice in (("with the extra", ""), ("without it", "0")):
+        taken[way], peak = measure(command, [code], env={**os.environ, "ADUMP_FAST": choice})
+        figure(f"{name}, {way}: time", taken[way], "s")
+        figure(f"{name}, {way}: peak", peak, "MB", at_most=most_megabytes)
+    if release:
+        before, _ = measure(command, [code], env=release)
+        figure(f"{name}, commit {RELEASE}: time", before, "s")
+        for way, seconds in taken.items():
+            figure(f"  times faster {way}", before / seconds, "x", at_least=4)
 
 
 def figure(name, value, unit="", *, at_least=None, at_most=None):

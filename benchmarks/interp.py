@@ -1,11 +1,11 @@
-"""The interpolation kernel against torch.bmm, and the memory of diffing the largest legal call."""
+"""The interpolation kernel against torch.bmm, and diffs of a usual and the largest legal call."""
 
 import numpy as np
 import torch
 
 import adump
 from adump.kernels import interp_with_coeff
-from benchmarks.harness import ADUMP, figure, measure, race, scratch
+from benchmarks.harness import diff_figures, figure, race, release_in, scratch
 
 
 def operands(subcarriers):
@@ -38,26 +38,20 @@ def speed(weights):
         figure(f"adump over torch.bmm{way}", ratio, "x", at_most=1.15)
 
 
-def memory():
-    x, coefficient = operands(32_760)
-    with scratch() as folder:
-        for name, code in (("correct", 0), ("faulty", 1)):
-
-            @adump.record("InterpByCoeff")
-            def kernel(x, coefficient, unwritten=code):
-                out = np.zeros((1024, 10, 32_760), np.complex64)
-                rows = slice(0, 1024 - 24 * unwritten)
-                np.matmul(coefficient[rows], x[rows], out=out[rows])
-                return out
-
-            with adump.capture(folder / "run.h5", overwrite=True):
-                kernel(x, coefficient)
-            seconds, peak = measure([*ADUMP, "diff", folder / "run.h5"], codes=[code])
-            figure(f"diff of [1024, 4, 32760], L = 10, {name}: time", seconds, "s")
-            figure(f"diff of [1024, 4, 32760], L = 10, {name}: peak", peak, "MB", at_most=500)
+def diffs(folder, subcarriers, release=None):
+    x, coefficient = operands(subcarriers)
+    out = np.matmul(coefficient, x)
+    for name, code in (("correct", 0), ("faulty", 1)):
+        out[1024 - 24 * code :] = 0
+        with adump.capture(folder / "run.h5", overwrite=True):
+            adump.record("InterpByCoeff")(lambda x, coefficient: out)(x, coefficient)
+        title = f"diff of [1024, 4, {subcarriers}], {name}"
+        diff_figures(title, [folder / "run.h5"], code, 500, None if code else release)
 
 
 if __name__ == "__main__":
     speed("complex")
     speed("Wiener")
-    memory()
+    with scratch() as folder:
+        diffs(folder, 3276)
+        diffs(folder, 32_760, release_in(folder))

@@ -129,7 +129,7 @@ def compare(folder, peer):
     figure("adump diff", our_time, "s")
     figure("adump diff of two equal runs", equal_time, "s")
     figure("msprobe compare", their_time, "s")
-    figure("diff: times faster than msprobe", their_time / our_time, at_least=5)
+    figure("diff: times faster than msprobe", their_time / our_time, at_least=6)
     figure("adump diff, largest process", our_memory, "MB")
     figure("msprobe compare, largest process", their_memory, "MB")
     figure("diff: share of msprobe's memory", 100 * our_memory / their_memory, "%", at_most=50)
