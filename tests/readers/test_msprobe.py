@@ -254,3 +254,10 @@ def test_an_in_place_module_is_not_changed_source_data(with_functions, conv, rel
     culprit = first if conv == 2 else "Torch.relu_.0.forward" if with_functions else inner
     assert [op.name for op in result.faults] == [culprit]
     assert not any("source data" in text for op in result.ops for text in (op.reason, *op.notes))
+
+
+def test_sorted_keys_are_reported_since_they_lose_the_order_of_the_calls():
+    path = write({"Torch.g.0.forward": {}, "Torch.f.0.forward": {}}) / "dump.json"
+    assert not adump.open("dump").problems
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert "keys sorted" in adump.open("dump").problems[0]

@@ -61,6 +61,7 @@ VARIANTS = {
     "empty rows": lambda text: "\n" + text.replace("\n", "\n\n,,,\n"),
     "title": lambda text: "sep=,\nStatistics of step 3\n" + text,
     "header repeated": lambda text: text + text.partition("\n")[0],
+    "a size with thousands": lambda text: text.replace("640000", '"640,000"'),
     "tabs": lambda text: rewritten(text, delimiter="\t"),
     "quoted": lambda text: rewritten(text, quoting=csv.QUOTE_ALL),
     "decimal commas": lambda text: rewritten(text, lambda c: c.replace(".", ","), delimiter=";"),

@@ -39,7 +39,11 @@ def read_statistics(path: Path, problems: list[str]) -> list[Listed]:
             raise ValueError(f"an earlier row differs on {found.tensor.label} of this operation")
         return found
 
-    return list(read_rows(path, parse, _with_whole_numbers, problems, _COLUMNS))
+    before = len(problems)
+    rows = list(read_rows(path, parse, _with_whole_numbers, problems, _COLUMNS))
+    if not rows and len(problems) == before:  # ATB makes the file only for a first row
+        problems.append(f"{path} has a header and no rows; copy it again")
+    return rows
 
 
 def _with_whole_numbers(cells: list[str], columns: list[str]) -> list[str]:

@@ -76,8 +76,8 @@ def candidates(
 
 def _slots(entry: Any, depth: int = 0) -> Iterator[tuple[int, str]]:
     match entry:
-        case {"index": int(index), "dtype": str(dtype)}:
-            yield index, dtype
+        case {"index": index, "dtype": str(dtype)}:
+            yield int(index), dtype
         case list() if depth < MAX_NESTING:
             for item in entry:
                 yield from _slots(item, depth + 1)

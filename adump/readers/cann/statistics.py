@@ -63,7 +63,7 @@ def _tensor(row: Row) -> Tensor:
     (role, index), shape, stated = row.slot(), row.shape(), row.text("datatype")
     if stated != "-" and not stated.replace(".", "_").isidentifier():
         raise ValueError(f"{stated!r} is not a data type")
-    size = row.number("datasize")
+    size, count = (_digits(row.text(column)) for column in ("datasize", "count"))
     dtype, layout = cann_types.dtype_named(stated), row.text("format")
     notes = [] if dtype else [f"its type is {stated}"]
     if stated == "-" and (size is None or size >= payloads.byte_count("bfloat16", shape)):
@@ -71,7 +71,7 @@ def _tensor(row: Row) -> Tensor:
     if not cann_types.is_unpadded(layout):
         notes.append(f"its shape and statistics are of the {layout} form, with padding")
     # The row of a tensor without elements repeats the figures of the row before it.
-    empty = 0 in (math.prod(shape), size, row.number("count"))
+    empty = 0 in (math.prod(shape), size, count)
     return Tensor(
         dtype or dtypes.BYTES,
         shape,
@@ -81,6 +81,11 @@ def _tensor(row: Row) -> Tensor:
         attrs={"format": layout} if layout else {},
         note="; ".join(notes),
     )
+
+
+def _digits(cell: str) -> int | None:
+    """A size in plain digits. It only backs up the shape, so one in another form is passed over."""
+    return int(match[1]) if (match := re.fullmatch(r"([0-9]{1,18})([.,]00?)?", cell)) else None
 
 
 def _statistics(row: Row) -> Statistics | None:

@@ -111,6 +111,16 @@ def _read(path: Path, follow_links: bool) -> _Content:
     if not isinstance(records := dump.get("data"), dict):
         raise DamageError(f'{path} is not an msprobe dump: it has no "data"; check the path')
     problems: list[str] = []
+    # msprobe itself writes "task" first, and the calls in the order in which they ended.
+    if (
+        "task" in dump
+        and len(records) > 1
+        and all([*keys] == sorted(keys) for keys in (dump, records))
+    ):
+        problems.append(
+            f"{path} has had its keys sorted, which loses the order of the calls; use the file "
+            "that msprobe wrote"
+        )
 
     def beside(name: str) -> dict[str, Any]:
         other = path.with_name(name)
