@@ -72,7 +72,9 @@ def diff(
             for source in (actual, expected)
             if source is not None
         ]
-        dumps = exported.with_operators(dumps)
+        opened, dumps = dumps, exported.with_operators(dumps)
+        # An export only borrows the other side's operators, so it has no program to evaluate.
+        two_programs = expected is not None and dumps == opened
         _check_pairs(parsed, dumps)
         ours = rank_parts(dumps[0])
         theirs = rank_parts(dumps[1]) if expected is not None else ours if across_ranks else []
@@ -87,11 +89,11 @@ def diff(
         else:
             works = _pair_ranks(runner, job, problems)
         notes = list(_warm_ups(works))
-        if expected is not None:
+        if two_programs:
             _compare_programs(runner, works)
         ops = judge(runner, works, progress)
         gathered = [facts for work in works for facts in work.facts]
-        findings = [] if expected is None else _with_results(runner, works)
+        findings = _with_results(runner, works) if two_programs else []
         notes += dict.fromkeys(note for found in findings for note in found.notes)
         notes += repeats.notes(gathered)
         judged = sum(op.index is not None for op in ops)

@@ -41,10 +41,7 @@ def exported_dtype(tensor: Tensor, kind: str) -> DType:
     """The tensor's dtype or, if the format lacks it, one that holds its values exactly."""
     dtype = tensor.dtype.newbyteorder("=")
     known = kind == "bin" or (kind == "safetensors" and dtype.name in _SAFETENSORS)
-    if known or dtype.type.__module__ == "numpy":
-        return dtype
-    floating = "c8" if dtypes.is_complex(tensor.dtype_name) else "f4"
-    return np.dtype(floating if dtypes.is_floating(tensor.dtype_name) else "i1")
+    return dtype if known else exported.widened(tensor)
 
 
 def _bytes(tensor: Tensor, dtype: DType) -> Iterator[memoryview]:

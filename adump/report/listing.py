@@ -184,6 +184,8 @@ def listing_lines(dump: Dump, rows: Sequence[Row]) -> Iterator[str]:
     for row in troubled[:_MOST_NAMED]:
         why = row.exception.strip().partition("\n")[0][:300]
         yield from field(row.status, f"{_named(row)}: {why}" if why else _named(row))
+    damaged = [f"{_named(r)}: {r.exception}" for r in rows if r.exception and r.status == "ok"]
+    yield from text.first_fields("damaged", damaged, "see `adump verify`")
     if troubled:
         yield from _show_next(dump, troubled[0].index)
     yield ""

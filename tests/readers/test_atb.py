@@ -155,3 +155,8 @@ def test_listing_reads_only_headers(monkeypatch):
     monkeypatch.delattr(InputFile, "read_array")
     assert [op.outputs[0].shape for op in adump.open("0_1").ops] == [(1000,)] * 20
     assert max(ends) <= 128
+
+
+def test_ls_names_a_damaged_operation(cli):
+    (write_round("dump") / SCALE / "op_param.json").write_text("{")
+    assert f"damaged    op 2  {SCALE}" in cli("ls", "dump").out

@@ -60,3 +60,15 @@ def test_a_missing_or_a_stray_array_fails(cli):
     result = cli("diff", "good.h5", "g", "--json")
     assert (result.code, verdicts(result)[:3]) == (1, ["match", "unchecked", "match"])
     assert "no array for output 0 of op 1" in result.json["problems"][0]
+
+
+def test_an_exports_values_decide_and_not_the_program_that_it_borrows(cli):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(-3.0, 3).reshape(2, 3).bfloat16()
+    for path, slope in (("good.h5", 0.125), ("bad.h5", 0.5)):
+        with adump.capture(path, frameworks=["torch"]):
+            torch.nn.functional.leaky_relu(x, slope).t() @ x
+    cli("export", "good.h5", "-o", "g.npz")
+    assert cli("diff", "good.h5", "g.npz").code == cli("diff", "g.npz", "good.h5").code == 0
+    for sides in (("bad.h5", "g.npz"), ("g.npz", "bad.h5")):
+        assert verdicts(cli("diff", *sides, "--json")) == ["fault", "unchecked", "inherited"]

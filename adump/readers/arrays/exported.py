@@ -1,5 +1,6 @@
 """The names that `adump export` gives to tensors, and pairing such arrays with operators again."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,9 @@ import numpy as np
 
 from adump.model import dtypes
 from adump.model.blocks import Box, Shape
-from adump.model.dtypes import Array
+from adump.model.dtypes import Array, DType
 from adump.model.dump import Dump
+from adump.model.errors import AdumpError
 from adump.model.operator import ARRAY, Operator
 from adump.model.records import Status
 from adump.model.tensor import Tensor
@@ -25,6 +27,9 @@ DESCRIBED = re.compile(
     r"\.(scalar|(?P<shape>[0-9]{1,18}(x[0-9]{1,18}){0,31}))",
     re.ASCII,
 )
+# The fields that an array takes from the tensor that it stands for, the last only in its own form.
+_ROLE = ("type", "index", "name", "batch", "variable")
+_PLACE = ("place", "memory_strides")
 
 Slots = dict[str, Operator]  # the arrays of one operator, by names such as `input0_after`
 
@@ -33,6 +38,15 @@ def key_of(op: Operator, tensor: Tensor) -> str:
     """A tensor's name, which is safe as that of a file."""
     after = "_after" if tensor in op.changed_inputs else ""
     return f"{op.index}_{_safe(op.name)}.{tensor.type.word}{tensor.index}{after}"
+
+
+def widened(tensor: Tensor) -> DType:
+    """The tensor's dtype or, if NumPy itself lacks it, one that holds its values exactly."""
+    dtype = tensor.dtype.newbyteorder("=")
+    if dtype.type.__module__ == "numpy":
+        return dtype
+    floating = "c8" if dtypes.is_complex(tensor.dtype_name) else "f4"
+    return np.dtype(floating if dtypes.is_floating(tensor.dtype_name) else "i1")
 
 
 def dtype_and_shape(described: re.Match[str]) -> tuple[str, Shape]:
@@ -103,14 +117,13 @@ def _by_operator(source: Dump, exports: Mapping[str, Mapping[int, Slots]]) -> di
 
 def _twin(op: Operator, slots: Slots, used: set[int]) -> Operator:
     def filled(tensor: Tensor, suffix: str = "") -> Tensor:
-        about = {
-            name: getattr(tensor, name) for name in ("type", "index", "name", "batch", "place")
-        }
-        about["after"] = tensor.after and filled(tensor.after, "_after")
+        found = Tensor(tensor.dtype_name, tensor.shape, note="it was not exported")
         if array := slots.get(f"{tensor.type.word}{tensor.index}{suffix}"):
             used.add(array.index)
-            return replace(_restored(array.outputs[0], tensor), **about)
-        return Tensor(tensor.dtype_name, tensor.shape, note="it was not exported", **about)
+            found = _restored(array.outputs[0], tensor)
+        kept = _ROLE + (_PLACE if found.signature == tensor.signature else ())
+        after = tensor.after and filled(tensor.after, "_after")
+        return replace(found, after=after, **{name: getattr(tensor, name) for name in kept})
 
     inputs, outputs, workspaces = (
         tuple(map(filled, tensors)) for tensors in (op.inputs, op.outputs, op.workspaces)
@@ -120,15 +133,26 @@ def _twin(op: Operator, slots: Slots, used: set[int]) -> Operator:
 
 
 def _restored(array: Tensor, original: Tensor) -> Tensor:
-    """Undo the two changes of form that export makes where a format lacks a type."""
+    """`array` in the original's type, if export had to change that and no value is lost by it."""
 
     def as_complex(box: Box) -> Array:
         pairs = np.ascontiguousarray(array.read((*box, slice(0, 2))))
         return pairs.view(np.complex128)[..., 0]
+
+    def narrowed(block: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return block.astype(dtypes.read_dtype(original.dtype_name))
+
+    def fits(block: Array) -> bool:
+        return np.array_equal(narrowed(block).astype(block.dtype), block, equal_nan=True)
 
     names = original.dtype_name, array.dtype_name
     if names == (dtypes.BYTES, "uint8"):
         return replace(array, dtype_name=dtypes.BYTES)
     if names == ("complex128", "float64") and array.shape == (*original.shape, 2):
         return Tensor("complex128", original.shape, as_complex)
+    if array.has_data and original.dtype != array.dtype == widened(original):
+        with contextlib.suppress(AdumpError):  # the diff reports an array that cannot be read
+            if all(map(fits, array.blocks())):
+                return Tensor(names[0], array.shape, lambda box: narrowed(array.read(box)))
     return array

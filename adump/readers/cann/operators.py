@@ -110,7 +110,7 @@ class _Content:
         self.payloads = dict(sorted(found.items()))
         reader = TensorReader(file.path, overrides, self.failed, self._dtypes(), self.damage)
         sliced = file.name.thread != NO_ID
-        self.cuts = Cuts.of(self.header.fields) if sliced else Cuts()
+        self.cuts = Cuts.of(file.path, self.header.fields) if sliced else Cuts()
         self.pieces = {}
         for slot, payload in self.payloads.items():
             box = self.cuts.box(*slot, payload.fields, file.name.thread) if sliced else None
@@ -168,7 +168,8 @@ def _joined(contents: Sequence[_Content], damage: list[str]) -> Iterator[tuple[P
 def _check_size(joined: Tensor | None, payload: Payload, count: int) -> None:
     """A slice's original shape may be the whole tensor's, and so show that one is missing."""
     original = list(payload.fields.original_shape.dim)
-    if joined and count > 1 and original and joined.size < math.prod(original):
+    decoded = joined and joined.dtype_name != dtypes.BYTES
+    if joined and decoded and count > 1 and original and joined.size < math.prod(original):
         raise DamageError(f"its FFTS+ slices do not fill {original}; copy the missing files")
 
 

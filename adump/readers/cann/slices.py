@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -36,10 +37,10 @@ class Cuts(msgspec.Struct):
     output_cuts: list[list[int]] = msgspec.field(default=[], name="outputCutList")
 
     @classmethod
-    def of(cls, header: Any) -> "Cuts":
+    def of(cls, path: Path, header: Any) -> "Cuts":
         for item in header.attributes:
             if item.name == ATTRIBUTE.encode() or b'"slice_instance_num"' in item.value:
-                with payloads.parsing(f"its attribute {ATTRIBUTE}", "as CANN writes it"):
+                with payloads.parsing(f"{path}: its attribute {ATTRIBUTE}", "as CANN writes it"):
                     found = msgspec.json.decode(item.value, type=dict[str, Any])
                     given = {key: value for key, value in found.items() if value is not None}
                     given["threadMode"] = int(given.get("threadMode", 0))
