@@ -111,15 +111,10 @@ def _read(path: Path, follow_links: bool) -> _Content:
     if not isinstance(records := dump.get("data"), dict):
         raise DamageError(f'{path} is not an msprobe dump: it has no "data"; check the path')
     problems: list[str] = []
-    # msprobe itself writes "task" first, and the calls in the order in which they ended.
-    if (
-        "task" in dump
-        and len(records) > 1
-        and all([*keys] == sorted(keys) for keys in (dump, records))
-    ):
+    if _is_reordered(dump):
         problems.append(
-            f"{path} has had its keys sorted, which loses the order of the calls; use the file "
-            "that msprobe wrote"
+            f"{path} has had its keys sorted or reordered, which loses the order of the calls; "
+            "use the file that msprobe wrote"
         )
 
     def beside(name: str) -> dict[str, Any]:
@@ -141,6 +136,13 @@ def _read(path: Path, follow_links: bool) -> _Content:
     parents = {call.name: calls[call.parent].name for call in calls if call.parent is not None}
     overwritten = in_place.overwritten_inputs(records, parents)
     return _Content(about, records, stacks, calls, overwritten, problems)
+
+
+def _is_reordered(dump: dict[str, Any]) -> bool:
+    """msprobe writes "task" before "data", and the calls in the order in which they ended."""
+    keys, calls = list(dump), list(dump["data"])
+    swapped = "task" in keys and keys.index("data") < keys.index("task")
+    return swapped and len(calls) > 1 and ("dump_data_dir" in keys or calls == sorted(calls))
 
 
 def _calls(records: dict[str, Any], tree: dict[str, Any]) -> list[_ListedCall]:
