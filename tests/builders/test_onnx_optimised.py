@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("verdicts_only")
 
 FEED = {"x": normal(8, 8), "w": normal(8, 8, seed=1), "b": normal(8)}
 SIGNATURE = "(float[8, 8] x, float[8, 8] w, float[8] b) => (float[8, 8] z) "
-LINEAR = "{ t = Transpose<perm = [0, 1]>(x) m = MatMul(t, w) y = Add(m, b) z = Softmax(y) }"
+LINEAR = "{ t = Identity(x) m = MatMul(t, w) y = Add(m, b) z = Softmax(y) }"
 
 
 def rewritten(monkeypatch, body, wrong, feed=FEED, signature=SIGNATURE, **how):
@@ -29,7 +29,7 @@ def gemm(attributes):
 
 def test_a_transpose_that_moves_nothing_before_a_product():
     """onnxruntime 1.27 fuses these into a Gemm that transposes. 1.32 does not."""
-    model = parsed(SIGNATURE + LINEAR)
+    model = parsed(SIGNATURE + LINEAR.replace("Identity", "Transpose<perm = [0, 1]>"))
     given = onnxruntime.InferenceSession(model).run(None, FEED)[0]
     scores = np.exp(FEED["x"] @ FEED["w"] + FEED["b"])
     is_right = np.allclose(given, scores / scores.sum(1, keepdims=True), atol=1e-5)
@@ -56,7 +56,7 @@ def test_a_wrong_rewrite_names_the_fused_node_and_the_pass(monkeypatch, cli):
     (fault,) = adump.diff(path).faults
     assert (fault.name, fault.rule, fault.against) == ("y", "wrong_when_optimised", "optimised")
     assert "Gemm 'fusion' (alpha=1, beta=1, transA=1" in fault.reason
-    assert "in place of Transpose, MatMul, Add" in fault.reason
+    assert "in place of Identity, MatMul, Add" in fault.reason
     assert f"without the pass {WRONG_PASS} " in fault.reason
     assert cli("convert", path, "--op", fault.index, "-o", "case.h5").code == 0
     assert adump.diff("case.h5").first_fault.reason == fault.reason
@@ -80,6 +80,16 @@ def test_a_name_that_the_optimiser_gives_to_another_value_is_no_fault(monkeypatc
     body = "{ m = Mul(x, w) t = Transpose(m) z = Neg(t) }"
     other = "{ n = Neg(w) m = Mul(x, n) z = Transpose(m) }"
     assert adump.diff(rewritten(monkeypatch, body, other), strict=True).passed
+
+
+def test_a_stretch_runs_on_past_a_value_that_only_branches_off_it(monkeypatch):
+    """The optimised graph keeps `s` in float32 for the subtraction, and in float16 for its user."""
+    feed = {"x": FEED["x"].astype("f2"), "w": (FEED["w"] * 100).astype("f2")}
+    signature = "(float16[8, 8] x, float16[8, 8] w) => (float16[8, 8] s, float16[8, 8] z) "
+    wide = """{ a = Cast<to = 1>(x) b = Cast<to = 1>(w) c = Add(a, b) s = Cast<to = 10>(c)
+        d = Sub(c, b) z = Cast<to = 10>(d) }"""
+    path = rewritten(monkeypatch, "{ s = Add(x, w) z = Sub(s, w) }", wide, feed, signature)
+    assert adump.diff(path, strict=True).passed
 
 
 def test_an_output_that_is_folded_wrongly(monkeypatch):

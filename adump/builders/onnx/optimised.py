@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from adump.builders.onnx import passes
 from adump.builders.onnx.model import OnnxModel, is_random, name_of
 from adump.builders.onnx.plain_run import PlainRun, Recorded
 from adump.builders.onnx.recording import Recording, tensors_of
-from adump.builders.onnx.rewrites import Difference, FreeRun, HeldRun, distance
+from adump.builders.onnx.rewrites import FreeRun, HeldRun, distance
 from adump.builders.onnx.session import (
     NodeRunner,
     open_session,
@@ -48,23 +49,22 @@ class OptimisedRun:
         """`folder` is for the optimised graph."""
         if (outputs := self._outputs()) is None:
             return
-        runner, by_nodes, differences = None, Values(), list[Difference]()
-        boundaries: Collection[Key] = ()
+        runner, held, by_nodes = None, None, Values()
         try:
             runner = self._saved(folder / "optimised.onnx")
             free = FreeRun(runner, self._plain)
             results, boundaries = free.run(self._inputs), free.distances.keys() - free.reused
             if any(free.distances.values()):
                 (held := HeldRun(runner, self._plain, boundaries)).run(self._inputs)
-                differences = held.differences
             # An output that the optimiser has made a constant is at no boundary.
             by_nodes = {name: x for name, x in results.items() if ((), name) in boundaries}
         except Exception as error:  # onnxruntime's exceptions have no other base
-            runner = None
+            runner = held = None
             warn(
                 f"the optimised graph of {self._path} cannot be run node by node "
                 f"({reason(error)}), so only its outputs are compared"
             )
+        differences = held.differences if held else []
         outputs = {name: x for name, x in outputs.items() if ((), name) in self._plain.makers}
         explained = {n for n, x in by_nodes.items() if not distance(outputs[n], x)}
         suspect = outputs.keys() - explained or any(d.distance > _SUSPECT for d in differences)
@@ -72,13 +72,14 @@ class OptimisedRun:
         culprits = self._culprits(off) if suspect and off > _SUSPECT else ()
         shared = Rewrite("", passes=culprits, outputs_off=off if math.isfinite(off) else 0)
         for found in differences:
-            fused = _described(found.nodes, runner.model if runner else self._runner.model)
+            assert held
+            fused = _described(found.nodes, held.model)
             narrows = any(map(_narrows, found.nodes))
             about = structs.replace(shared, fused=fused, narrows=narrows)
-            self._add(found.key, found.value, about, boundaries)
+            self._add(found.key, found.value, about, partial(held.begins_at, found))
         for name, value in outputs.items():
             about = structs.replace(shared, by_parts=name in explained)
-            self._add(((), name), value, about, ())
+            self._add(((), name), value, about, lambda _: False)
         for maker, tensors in self._added.items():
             if maker.index is not None:
                 self._recorder.attach(maker.index, tensors, maker.workspaces)
@@ -140,12 +141,12 @@ class OptimisedRun:
 
         return tuple(itertools.islice(passes.culprits(is_right_without), _MOST_PASSES))
 
-    def _add(self, key: Key, value: Any, about: Rewrite, starts: Collection[Key]) -> None:
+    def _add(self, key: Key, value: Any, about: Rewrite, is_start: Callable[[Key], bool]) -> None:
         maker = self._plain.makers[key]
         if is_random(maker.node) and about.fused:
             return
         if not about.by_parts:
-            before = self._plain.before(key, starts)
+            before = self._plain.before(key, is_start)
             random = any(is_random(each.node) for each in (*before, maker))
             replaced = () if random else tuple(each.name for each in before)
             about = structs.replace(about, replaced=replaced, random=random)

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -55,13 +55,13 @@ class PlainRun:
         self._file.seek(self._places[key])
         return pickle.load(self._file)[unrolled]
 
-    def before(self, key: Key, starts: Collection[Key]) -> list[Recorded]:
-        """In order, the other nodes that `key` depends on, back to the values `starts`."""
+    def before(self, key: Key, is_start: Callable[[Key], bool]) -> list[Recorded]:
+        """In order, the other nodes that `key` depends on, back to the values that start it."""
         scope, last = key[0], self.makers[key]
         found, todo = {last}, [last]
         while todo:
             for read in ((scope, name) for name in needs(todo.pop().node)):
-                maker = None if read in starts else self.makers.get(read)
+                maker = None if is_start(read) else self.makers.get(read)
                 if maker and maker not in found and not maker.gives_sizes:
                     found.add(maker)
                     todo.append(maker)

@@ -111,20 +111,33 @@ class HeldRun(Walk):
     def __init__(self, runner: NodeRunner, plain: PlainRun, boundaries: Collection[Key]) -> None:
         super().__init__(runner)
         self._plain, self._boundaries = plain, boundaries
-        self._since: dict[Key, dict[int, NodeProto]] = {}  # the nodes behind any other value
+        self._since: dict[Key, dict[int, NodeProto]] = {}  # the nodes since the last boundaries
         self.differences: list[Difference] = []
 
     def step(self, step: Step) -> Values:
         made, nodes = super().step(step), dict[int, NodeProto]()
         for name in step.values:
-            nodes |= self._since.get((step.scope, name), {})
+            if (key := (step.scope, name)) not in self._boundaries:
+                nodes |= self._since.get(key, {})
         nodes[id(step.node)] = step.node
         for name, value in made.items():
-            if (key := (step.scope, name)) not in self._boundaries:
-                self._since[key] = nodes
+            self._since[key := (step.scope, name)] = nodes
+            if key not in self._boundaries:
                 continue
             made[name] = self._plain.value(key)
             found = distance(value, made[name])
             if found and distance(value, self._plain.value(key, unrolled=True)):
                 self.differences.append(Difference(key, value, [*nodes.values()], found))
         return made
+
+    def begins_at(self, difference: Difference, key: Key) -> bool:
+        """Whether the stretch that made a difference begins at a value of the plain run.
+
+        It runs on past a boundary that only branches off it, such as a float16 copy of a value
+        that it keeps in float32.
+        """
+        if key not in self._since or key not in self._boundaries:
+            return False
+        if any(key[1] in needs(node) for node in difference.nodes):
+            return True
+        return self._since[key].keys().isdisjoint(map(id, difference.nodes))
