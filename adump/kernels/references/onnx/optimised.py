@@ -66,7 +66,9 @@ def expectation(op: Operator, actual: Tensor, rewrite: Rewrite) -> Expected:
 
 def explanation(op: Operator, rewrite: Rewrite) -> str:
     if rewrite.fused:
-        types = [each.type for each in _operators(op, rewrite) if each.type != "Constant"]
+        ops = _operators(op, rewrite)
+        types = [each.type for each in ops if each.type != "Constant"]
+        types += ["nodes that the dump lacks"] if len(ops) <= len(rewrite.replaced) else []
         more = f" and {len(types) - _MOST_NAMED} more" if len(types) > _MOST_NAMED else ""
         how = f"it runs {rewrite.fused} in place of {', '.join(types[:_MOST_NAMED])}{more}"
     else:
