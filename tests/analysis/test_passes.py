@@ -165,6 +165,11 @@ def test_steps_are_those_of_the_coarser_type():
     assert adump.compare(np.float16([1 + 2.0**-10]), np.float32([1])).max_ulp == 1
 
 
+def test_equal_values_have_no_scale_though_their_cosine_is_rounded():
+    ones = (np.ones(size, np.int8) for size in range(20, 60))
+    assert all(adump.compare(side, side.astype("f2")) for side in ones)
+
+
 def test_float64_is_rounded_once_to_count_steps():
     just_over = 1 + np.array([2.0**-8, 2.0**-4]) + 2.0**-40  # float32 would make each a tie
     assert adump.compare(np.array([1 + 2.0**-7], BF16), just_over[:1]).max_ulp == 0

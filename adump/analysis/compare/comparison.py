@@ -256,7 +256,7 @@ def _scale_error(check: ElementCheck, found: Totals) -> str:
         check.bound is not None
         or not precision
         or precision.bits >= 32
-        or not found.largest_expected
+        or not (found.largest_expected and found.max_error)
     ):
         return ""
     # A few large elements can dominate the fit, and then count as few.
