@@ -17,6 +17,7 @@ from adump.kernels.references.aten import catalogue, devices, guards, loading
 from adump.kernels.references.aten.definitions import DEFINITIONS
 from adump.kernels.references.aten.sandbox import Kernels, Sandbox
 from adump.kernels.references.aten.steps import COMPOSITE, NOT_LISTED, Step, packet_of
+from adump.kernels.references.aten.uncompiled import without_compiler
 from adump.model import dtypes, torch_adapter
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
@@ -38,6 +39,7 @@ def quietly() -> Iterator[None]:
         torch.inference_mode(False),  # some definitions take gradients
         torch_adapter.unobserved(),
         torch.no_grad(),
+        without_compiler(),
         np.errstate(all="ignore"),
     ):
         yield

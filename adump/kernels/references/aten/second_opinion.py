@@ -15,7 +15,6 @@ from adump.kernels.references.aten import catalogue
 from adump.kernels.references.aten.agreement import agree, passes
 from adump.kernels.references.aten.calls import AtenCall, NamedArrays
 from adump.kernels.references.aten.steps import Step
-from adump.kernels.references.aten.uncompiled import without_compiler
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import Caveat
@@ -58,8 +57,7 @@ def results(call: AtenCall, run: Callable[..., NamedArrays]) -> NamedArrays:
         return step.function
 
     try:
-        with without_compiler():
-            return run(kernels=kernels)
+        return run(kernels=kernels)
     except Exception:  # decompositions refuse arguments in many ways of their own
         return {}
 

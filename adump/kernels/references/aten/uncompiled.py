@@ -1,9 +1,10 @@
-"""Running PyTorch's decompositions without importing its compiler, which takes seconds.
+"""Running PyTorch's decompositions and shape rules without its compiler, which is slow to import.
 
 Many of them switch the compiler off while they run, and import it to do so. If it has not been
 imported, there is nothing to switch off. Should PyTorch rename what this sets, only time is lost.
 """
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,7 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
-from torch import _compile, _refs
-from torch._decomp import decomposition_table
+from torch import _compile
 
 _SWITCHED_OFF = "__dynamo_disable"  # where PyTorch keeps a function's form without the compiler
 
@@ -31,10 +31,10 @@ def without_compiler() -> Iterator[None]:
 
 @cache
 def _switching_off() -> tuple[Any, ...]:
-    found = []
-    for outer in (*decomposition_table.values(), *vars(_refs).values()):
-        while isinstance(outer, FunctionType) and (inner := vars(outer).get("__wrapped__")):
-            if outer.__code__.co_filename == _compile.__file__:
-                found.append(inner)
-            outer = inner
-    return tuple(dict.fromkeys(found))
+    wrappers = (
+        found
+        for found in gc.get_objects()  # they are scattered over tables and closures
+        if type(found) is FunctionType and found.__code__.co_filename == _compile.__file__
+    )
+    inner = (vars(wrapper).get("__wrapped__") for wrapper in wrappers)
+    return tuple({found for found in inner if type(found) is FunctionType})
