@@ -32,7 +32,7 @@ def sides(first, second, count):
     kinds = {np.dtype(first).kind, np.dtype(second).kind}
     values = np.random.default_rng(0).standard_normal((1 << 18, 2)).view(complex)[:, 0]
     values = values if kinds == {"c"} else values.real
-    near = values * (1 + 1e-7)
+    near = values * (1 + (1e-15 if np.dtype(first) in ("f8", "c16") else 1e-7))
     if kinds & set("biu"):  # these must be equal
         near = values = (values > 0).astype(float)
     made = near.astype(first), (1 - values).astype(first), values.astype(second)
