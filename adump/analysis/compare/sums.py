@@ -13,6 +13,7 @@ _SINGLE_DOUBT = 2e-6
 # Sums of squares this far inside a type's range have lost nothing, by the type's size in bytes.
 _SAFE_SQUARES = {4: 1e28, 8: 1e280}
 _NEAR = 0.01  # of the squares: errors so small let the sums of `actual` follow from the others
+_EQUAL = Tolerance()
 
 
 class Sums(NamedTuple):
@@ -47,7 +48,7 @@ def add_run(actual: Array, expected: Array, limit: Tolerance | Array) -> Sums | 
     single = (
         isinstance(limit, Tolerance)
         and limit.rtol < 1
-        and 1 / _SAFE_SQUARES[4] < limit.atol < _SAFE_SQUARES[4]
+        and (limit == _EQUAL or 1 / _SAFE_SQUARES[4] < limit.atol < _SAFE_SQUARES[4])
         and actual.real.itemsize == expected.real.itemsize == 4
     )
     for real in (np.float32, np.float64) if single else (np.float64,):
@@ -69,23 +70,27 @@ def _add(actual: Array, expected: Array, limit: Tolerance | Array) -> Sums | Non
         aa, ae = ee + 2 * de + dd, ee + de
     else:
         aa, ae = dot(a, a), dot(a, e)
-    offset = complex(np.einsum("i->", difference))
+    offset = complex(np.einsum("i->", difference)) if dd else 0j
     error = np.abs(difference, out=None if is_complex else difference)
     widest, largest = int(error.argmax()), 0.0
-    if isinstance(limit, Tolerance):
+    judged: tuple[int, int] | None
+    if not isinstance(limit, Tolerance):
+        judged = _judge(error, limit)
+    else:
         allowed = np.abs(expected)
         largest = float(allowed.max())
-        allowed *= limit.rtol
-        allowed += limit.atol
-    else:
-        allowed = limit
-    judged = _judge(error, allowed) if error[widest] else (0, 0)
+        if limit == _EQUAL:
+            judged = int(np.count_nonzero(actual != expected)), widest
+        else:
+            allowed *= limit.rtol
+            allowed += limit.atol
+            judged = _judge(error, allowed)
     if judged is None:
         return None
     found = Sums(
         *judged,
         max_error=abs(actual[widest].item() - expected[widest].item()),
-        total_error=float(np.einsum("i->", error)),
+        total_error=float(np.einsum("i->", error)) if dd else 0.0,
         offset=offset,
         actual_squares=aa,
         expected_squares=ee,
