@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from adump.builders.holding import described, held_bytes
 from adump.builders.launch import Launch
+from adump.builders.weak import hidden_reference
 from adump.model.info import TensorInfo
 from adump.model.records import Task, TensorType
 
@@ -108,7 +109,7 @@ def _let_go(entry: Entry) -> None:
         return
     tensors = entry.launch.tensors
     entry.weak = [
-        weakref.ref(info.tensor) if type(info.tensor).__weakrefoffset__ else None
+        hidden_reference(info.tensor) if type(info.tensor).__weakrefoffset__ else None
         for info in tensors
     ]
     entry.launch.tensors = tuple(described(info, _RELEASED) for info in tensors)

@@ -15,6 +15,7 @@ import torch
 from adump.builders.recorder import Recorder
 from adump.builders.torch import frames
 from adump.builders.torch.variables import gradient_of, parameters_of
+from adump.builders.weak import hidden_reference
 from adump.model import torch_adapter
 from adump.model.structure import StepKind
 from adump.storage.records import Progress
@@ -70,7 +71,7 @@ class TrainingSteps:
         step = self._current()
         trained = [leaf for leaf in leaves if leaf.grad is not None]
         trained = [leaf for leaf in trained if isinstance(leaf, torch.nn.Parameter)] or trained
-        step.trained |= {id(leaf): (weakref.ref(leaf), self._writes(leaf)) for leaf in trained}
+        step.trained |= {id(leaf): (hidden_reference(leaf), self._writes(leaf)) for leaf in trained}
         if last and not step.repeating:
             self._measure(step, [reference() for reference, _ in step.trained.values()], step.scale)
         self.attentive = True
