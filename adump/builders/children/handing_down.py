@@ -4,23 +4,19 @@ import functools
 import json
 import multiprocessing
 import os
-import re
 import subprocess
-import sys
 import threading
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from adump.builders import active
 from adump.builders.children import lineage
+from adump.builders.children.commands import STARTUP, Command
 from adump.builders.children.lineage import Parent
+from adump.builders.harmless import ignoring
 
-_STARTUP = str(Path(__file__).with_name("startup"))
 _NAMES = lineage.VARIABLE, "PYTHONPATH"
 _LONGEST_OPTIONS = 16 << 10  # Linux starts no program that has a variable of over 128 KiB
-_PYTHON = re.compile(r"python[\d.]*|torchrun")
-_SKIPS_STARTUP = re.compile(r"-[bBdiOPqsuvx]*[EIS]\w*")
 
 
 def update() -> None:
@@ -34,10 +30,8 @@ def update() -> None:
                 os.environ.pop(name, None)
         # Each `Process` has a copy of this dict, and is pickled with it as it starts.
         multiprocessing.current_process()._config["adump"] = _Parents()  # type: ignore[attr-defined]
-        if active.OPEN and subprocess.Popen.__init__ is _plain_popen:
-            subprocess.Popen.__init__ = _popen  # type: ignore[method-assign]
-        elif not active.OPEN and subprocess.Popen.__init__ is _popen:
-            subprocess.Popen.__init__ = _plain_popen  # type: ignore[method-assign]
+        for starter in _STARTERS:
+            starter.update()
 
 
 class _Parents:
@@ -63,40 +57,84 @@ def _with_parents(given: Mapping[Any, Any]) -> dict[str, str]:
     if parents := _parents():
         env[lineage.VARIABLE] = json.dumps(parents)
     folders = env.pop("PYTHONPATH").split(os.pathsep) if "PYTHONPATH" in env else []
-    folders = [folder for folder in folders if folder != _STARTUP]
+    folders = [folder for folder in folders if folder != STARTUP]
     if any(parent.packages for parent in parents):
         # An empty PYTHONPATH adds nothing, but an empty entry in it adds the current folder.
-        folders = [_STARTUP] if folders == [""] else [_STARTUP, *folders]
+        folders = [STARTUP] if folders == [""] else [STARTUP, *folders]
     return env | {"PYTHONPATH": os.pathsep.join(folders)} if folders else env
 
 
-_plain_popen = subprocess.Popen.__init__
+def _prepared(command: Command, env: Any) -> Any:
+    """The environment for a child that is about to start. It says what the hooks will miss."""
+    update()
+    for recorder in list(active.OPEN):
+        for how in command.without_hooks() if recorder.settings.frameworks else ():
+            recorder.unrecorded(f"a child process started {how}, without hooks")
+        if command.starts_python and command.is_detached:
+            recorder.unrecorded("a child process that a shell has started in the background")
+    return _with_parents(env) if command.starts_python and isinstance(env, Mapping) else env
 
 
-@functools.wraps(_plain_popen)
-def _popen(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-    """Reach a Python child that is given an environment of its own, too."""
-    if active.OPEN:
-        update()
-        is_list = isinstance(args, list | tuple)
-        program, *words = [str(word) for word in args or [""]] if is_list else [str(args)]
-        if program == sys.executable or _PYTHON.fullmatch(Path(program).name):
-            if options.get("env") is not None:
-                options["env"] = _with_parents(options["env"])
-            _report_isolation(words)
-    _plain_popen(self, args, *rest, **options)
+def _started(command: Command, pid: int) -> None:
+    if command.starts_python and not command.is_helper:
+        for recorder in list(active.OPEN):
+            recorder.hooks.callback(_report_running, recorder, pid)
 
 
-def _report_isolation(words: list[str]) -> None:
-    for word in words:
-        if not word.startswith("-") or word in ("-c", "-m"):
-            break
-        if _SKIPS_STARTUP.fullmatch(word):
-            for recorder in list(active.OPEN):
-                if recorder.settings.frameworks:
-                    recorder.unrecorded(
-                        f"a child process started as `python {word}`, without hooks"
-                    )
+def _report_running(recorder: Any, pid: int) -> None:
+    """A capture is closing. Its dump would pass without what this child has yet to run."""
+    with ignoring(OSError):  # the program has waited for it
+        if hasattr(os, "waitid"):
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return
+        else:
+            os.kill(pid, 0)
+        recorder.unrecorded("a child process that still ran when the capture closed; wait for it")
+
+
+def _popen(plain: Callable[..., None], /, self: Any, args: Any, *rest: Any, **options: Any) -> None:
+    command = Command.of(args, shell=bool(options.get("shell")))
+    if (env := _prepared(command, options.get("env"))) is not None:
+        options["env"] = env
+    plain(self, args, *rest, **options)
+    _started(command, self.pid)
+
+
+def _system(plain: Callable[..., int], /, command: Any) -> int:
+    _prepared(Command.of(command, shell=True), None)
+    return plain(command)
+
+
+def _spawn(plain: Callable[..., int], /, path: Any, argv: Any, env: Any, **options: Any) -> int:
+    command = Command.of([path, *argv[1:]] if isinstance(argv, list | tuple) else path)
+    pid = plain(path, argv, _prepared(command, env), **options)
+    _started(command, pid)
+    return pid
+
+
+class _Starter:
+    """A function that starts a process, and the wrapper that stands for it during a capture."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        plain = getattr(owner, name)
+
+        @functools.wraps(plain)
+        def wrapper(*args: Any, **options: Any) -> Any:
+            return around(plain, *args, **options) if active.OPEN else plain(*args, **options)
+
+        self._owner, self._name, self._plain, self._wrapper = owner, name, plain, wrapper
+
+    def update(self) -> None:
+        """Another library's wrapper is left in its place."""
+        if getattr(self._owner, self._name) in (self._plain, self._wrapper):
+            setattr(self._owner, self._name, self._wrapper if active.OPEN else self._plain)
+
+
+_STARTERS = (
+    _Starter(subprocess.Popen, "__init__", _popen),
+    _Starter(os, "system", _system),
+    *(_Starter(os, name, _spawn) for name in ("posix_spawn", "posix_spawnp", "execve")),
+)
 
 
 def _new_lock() -> None:
