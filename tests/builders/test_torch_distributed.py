@@ -66,10 +66,20 @@ def test_variables_calls_and_steps_are_found(run, kind, capture, cli):
         inside = [op for op in dump.ops if op.module == layer]
         names = {tensor.variable for op in inside for tensor in op.tensors}
         assert f"{layer}.weight" in names
-        # FSDP swaps its parameters in after a module's call has begun.
-        assert f"{layer}.weight.grad" in names or (kind, capture) == ("fsdp", "modules")
+        assert f"{layer}.weight.grad" in names
         assert [call.name for call in dump.modules or dump.ops].count(f"{layer}/backward") == 2
         assert [(step.number, step.sharded) for step in dump.steps] == [
             (number, kind != "ddp") for number in (0, 1)
         ]
     assert ("this rank's shards" in cli("ls", run / f"{kind}-{capture}").out) == (kind != "ddp")
+
+
+def test_a_module_under_fsdp_has_the_gradients_that_it_has_under_ddp(run):
+    def gradients(kind, name):
+        with adump.open(run / f"{kind}-modules/1.h5") as dump:
+            first = next(op for op in dump.ops if op.name == name)
+            return {t.name: t.numpy().tolist() for t in first.outputs if t.name.startswith("self")}
+
+    found = gradients("fsdp", "0/backward")
+    assert found.keys() == {"self.weight.grad", "self.bias.grad"}
+    assert found == gradients("ddp", "module.0/backward")

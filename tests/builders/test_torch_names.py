@@ -75,3 +75,14 @@ def test_a_fault_names_the_parameter_that_differs(cli):
     captured(lambda: model(ids)).close()
     assert not adump.diff("run.h5", "golden.h5").passed
     assert "blocks.0.down.bias" in cli("diff", "run.h5", "golden.h5").out
+
+
+def test_a_model_whose_forward_is_called_directly_keeps_its_paths():
+    class Model(nn.Module):
+        def forward(this, x):
+            return this.head(x)
+
+    model = Model()
+    model.head = nn.Linear(2, 2)
+    with captured(lambda: model.forward(torch.ones(1, 2))) as dump:
+        assert variables(dump) == {"head.weight", "head.bias"}

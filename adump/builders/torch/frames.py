@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -43,9 +43,16 @@ def called_by_distributed() -> bool:
 
 def running_models() -> list[torch.nn.Module]:
     """The modules that have a method on the stack, such as `generate`, the outermost first."""
-    methods = (frame for frame in outwards() if frame.f_code.co_varnames[:1] == ("self",))
-    owners = [frame.f_locals.get("self") for frame in methods]
+    methods = (frame for frame in outwards() if _may_be_method(frame.f_code))
+    owners = [frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in methods]
     return [owner for owner in reversed(owners) if is_built_module(owner)]
+
+
+def _may_be_method(code: CodeType) -> bool:
+    """Only such frames are asked for their locals, since that keeps those alive for longer."""
+    scope = code.co_qualname.rpartition(".")[0]
+    in_class = bool(scope) and not scope.endswith(">")
+    return code.co_argcount > 0 and (in_class or code.co_varnames[0] == "self")
 
 
 def is_built_module(value: object) -> bool:

@@ -4,11 +4,13 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch.optim import optimizer as optimizers
+from torch.utils.data import get_worker_info
 
 from adump.builders import active
 from adump.builders.capturing import current_recorder
@@ -105,7 +107,7 @@ class Program:
             if not in_backward and current_recorder() is not self._recorder:
                 return True
         # A DataLoader's workers inherit the hooks by forking.
-        in_worker = torch.utils.data.get_worker_info() is not None
+        in_worker = get_worker_info() is not None
         return in_worker and "{pid}" not in self._recorder.settings.path
 
     def innermost_path(self) -> str:
@@ -151,12 +153,20 @@ class Program:
     ) -> Any:
         """Make a forward call, and note what its backward pass will need."""
         followed = call.recorded and torch.is_grad_enabled()
+        swapping = None
         if followed:
-            parameters = internals.uncompiled(module)._parameters
-            own = ((f"self.{name}", p) for name, p in parameters.items())
+            own = _own_parameters(module)
             call.inputs = graph.edges_of(tensors_in([*given.items(), *own]))
+            if module._forward_pre_hooks and any(torch_adapter.local(p) is not p for _, p in own):
+                swapping = module.register_forward_pre_hook(
+                    internals.untraced(partial(self._parameters_gathered, call))
+                )
         first = graph.next_node_number()
-        result = self._writer.forward(call, module, given, run) if call.recorded else run()
+        try:
+            result = self._writer.forward(call, module, given, run) if call.recorded else run()
+        finally:
+            if swapping:
+                swapping.remove()
         if followed:
             results = tensors_in([("result", result)])
             call.outputs = graph.edges_of(results)
@@ -164,6 +174,11 @@ class Program:
             graph.tag(call, (tensor for _, tensor in results), self._key)
         call.ended = True
         return result
+
+    def _parameters_gathered(self, call: LiveCall, _: Any, module: Any, args: Any) -> None:
+        """FSDP's hook has put whole parameters in their shards' places. Those get the gradients."""
+        call.inputs |= graph.edges_of(tensors_in(_own_parameters(module)))
+        self.variables.of_module(module)
 
     def _backward(
         self, run: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any
@@ -225,3 +240,7 @@ class Program:
     def _graph_replayed(self, replay: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._recorder.unrecorded("the kernels of a device graph that was replayed")
         return replay(*args, **kwargs)
+
+
+def _own_parameters(module: Any) -> list[tuple[str, Any]]:
+    return [(f"self.{name}", p) for name, p in internals.uncompiled(module)._parameters.items()]
