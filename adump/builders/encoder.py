@@ -1,6 +1,7 @@
 """Turning a launch and its live tensors into records. Their data is stored on the way."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from adump.builders.holding import described
 from adump.builders.launch import Launch
 from adump.builders.settings import Mode, Settings, Sides
 from adump.model import adapters, values
+from adump.model.blocks import Shape, c_strides, dense_strides, memory_order
 from adump.model.digests import small_digest
-from adump.model.dtypes import DType
-from adump.model.info import Keep, TensorInfo
+from adump.model.dtypes import Array, DType
+from adump.model.info import Keep, TensorDetails, TensorInfo
 from adump.model.limits import MAX_RANK
 from adump.model.location import Spot
 from adump.model.records import Status, TensorType
@@ -22,7 +24,7 @@ from adump.storage.records import Begin, End, Marker, TensorRecord
 from adump.storage.writer import Writer, describe_storage
 
 # Looking up an enum's member, or one of NumPy's, is slow enough to show on the capture path.
-_DATA, _SHAPE = Keep.DATA, Keep.SHAPE
+_DATA, _STATISTICS, _SHAPE = Keep.DATA, Keep.STATISTICS, Keep.SHAPE
 _OK, _WORKSPACE, _ARRAY = Status.OK, TensorType.WORKSPACE, np.ndarray
 _LEAST_FIRST = [Keep.SHAPE, Keep.DIGEST, Keep.STATISTICS, Keep.DATA]
 # The surroundings of a tensor with gaps may take this much, and this many times its own size.
@@ -204,7 +206,8 @@ class Encoder:
 
     def _any_tensor(self, info: TensorInfo, slot: int, keep: Keep) -> TensorRecord:
         value, details = info.tensor, info.details
-        keep = min(keep, details.keep, key=_LEAST_FIRST.index) if details else keep
+        if details and _LEAST_FIRST.index(details.keep) < _LEAST_FIRST.index(keep):
+            keep = details.keep
         memory_strides = None
         if isinstance(value, Tensor):
             tensor = value.stored or value
@@ -212,7 +215,10 @@ class Encoder:
             tensor = described(info, "").tensor
         else:
             array = adapters.to_numpy(value)
-            tensor = Tensor.of(array, device=adapters.adapter_for(value).describe(value)[2])
+            device = adapters.adapter_for(value).describe(value)[2]
+            if record := self._small_tensor(info, slot, keep, array, device):
+                return record
+            tensor = Tensor.of(array, device=device)
             memory_strides = None if array.flags.c_contiguous else array.strides
             if not tensor.big_endian:
                 self._plain[array.dtype] = tensor.dtype_name
@@ -230,11 +236,7 @@ class Encoder:
             note=tensor.note,
         )
         if details:
-            record.axes, record.batch = details.axes, details.batch
-            record.layout = details.layout or record.layout
-            record.attrs = values.encode_all(details.attrs or {}) or None
-            record.device = details.device or record.device
-            record.note = record.note or details.note
+            _add_details(record, details)
         if keep is _DATA and tensor.has_data:
             self._writer.store(record, tensor)
         elif keep is not _SHAPE:
@@ -242,3 +244,44 @@ class Encoder:
             record.digest = tensor.content_digest()
             record.statistics = tensor.statistics() if keep is Keep.STATISTICS else None
         return record
+
+    def _small_tensor(
+        self, info: TensorInfo, slot: int, keep: Keep, array: Array, device: str
+    ) -> TensorRecord | None:
+        """The fast path for a framework's tensor, given its values; None where it is not taken."""
+        name = self._plain.get(array.dtype)
+        small = array.nbytes < self._small_limit and array.ndim <= MAX_RANK
+        if not (name and small) or keep is _STATISTICS:
+            return None
+        record = TensorRecord(
+            info.type, slot, name, array.shape, info.name, info.address_type, info.args_offset
+        )
+        record.device = device
+        if not array.flags.c_contiguous:
+            if 0 in array.strides:  # it is broadcast
+                return None
+            record.memory_strides = array.strides
+            order, record.strides = _arrangement(array.shape, array.strides)
+            array = array.transpose(order)
+        if info.details:
+            _add_details(record, info.details)
+        if keep is _DATA:
+            self._store_small(record, array.tobytes())
+        else:
+            record.digest = small_digest(array.tobytes())
+        return record
+
+
+@lru_cache(maxsize=1 << 12)
+def _arrangement(shape: Shape, strides: Shape) -> tuple[Shape, Shape | None]:
+    """The order in which a strided array's axes are stored, and the strides of its record."""
+    dense = dense_strides(shape, strides)
+    return memory_order(dense), None if dense == c_strides(shape) else dense
+
+
+def _add_details(record: TensorRecord, details: TensorDetails) -> None:
+    record.axes, record.batch = details.axes, details.batch
+    record.layout = details.layout or record.layout
+    record.attrs = values.encode_all(details.attrs) if details.attrs else None
+    record.device = details.device or record.device
+    record.note = record.note or details.note

@@ -40,6 +40,16 @@ def memory_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
 
 
+def dense_strides(shape: Shape, strides: Shape) -> Shape:
+    """The strides of a dense copy that keeps an array's axis order and its broadcast axes."""
+    dense, step = [0] * len(shape), 1
+    for axis in reversed(memory_order(strides)):
+        if strides[axis]:
+            dense[axis] = step
+            step *= shape[axis]
+    return tuple(dense)
+
+
 def sides_within(shape: Shape, elements: int) -> Shape:
     """The sides of a box of at most `elements`, as long as possible in the last axes."""
     sides: list[int] = []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from adump.model import adapters, digests, dtypes
-from adump.model.blocks import Box, Shape, boxes, c_strides, memory_order, whole
+from adump.model.blocks import Box, Shape, boxes, c_strides, dense_strides, memory_order, whole
 from adump.model.dtypes import Array, DType
 from adump.model.errors import AdumpError
 from adump.model.records import AddressType, Batch, Layout, Place, Statistics, TensorType
@@ -60,7 +60,7 @@ class Tensor:
         array = adapters.to_numpy(value)
         name = dtypes.name_of(array.dtype)
         big_endian = array.dtype.byteorder == ">"
-        strides = None if array.flags.c_contiguous else _dense_strides(array)
+        strides = None if array.flags.c_contiguous else dense_strides(array.shape, array.strides)
         return cls(
             name, array.shape, ArraySource(array), strides=strides, big_endian=big_endian, **fields
         )
@@ -99,7 +99,9 @@ class Tensor:
     @property
     def packed_shape(self) -> Shape:
         """The shape with each broadcast axis at length 1."""
-        strides = self.strides or [1] * len(self.shape)
+        strides = self.strides
+        if not strides or 0 not in strides:
+            return tuple(self.shape)
         return tuple(n if step else min(n, 1) for n, step in zip(self.shape, strides, strict=True))
 
     @property
@@ -188,13 +190,3 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.label}{f' {self.name!r}' if self.name else ''} {self.signature}>"
-
-
-def _dense_strides(array: Array) -> Shape:
-    """The strides of a dense copy that keeps the array's axis order and its broadcast axes."""
-    strides, step = [0] * array.ndim, 1
-    for axis in reversed(memory_order(array.strides)):
-        if array.strides[axis]:
-            strides[axis] = step
-            step *= array.shape[axis]
-    return tuple(strides)

@@ -1,7 +1,9 @@
 """The adapter for PyTorch tensors, on any device."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from adump.model.location import Location
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_RAW_TYPES = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}  # NumPy reads these names quickest
 
 
 @contextmanager
@@ -140,31 +143,49 @@ class _Memory:
     """Exposes a CPU tensor's memory to NumPy. `Tensor.numpy` would make it non-resizable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._storage = tensor.untyped_storage()
-        size = tensor.element_size()
-        if _span(tensor)[1] > self._storage.data_ptr() + self._storage.nbytes():
+        self._storage = storage = tensor.untyped_storage()
+        size, address, strides = tensor.itemsize, tensor.data_ptr(), None
+        if not address:
+            raise ValueError("its storage was freed, or it never had any")
+        if tensor.is_contiguous():
+            stop = address + tensor.nbytes
+        else:
+            stop, strides = _span(tensor)[1], tuple([stride * size for stride in tensor.stride()])
+        if stop > storage.data_ptr() + storage.nbytes():
             raise ValueError("its storage was freed")
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"|V{size}",
+            "data": (address, False),
+            "typestr": _RAW_TYPES[size],
             "shape": tuple(tensor.shape),
-            "strides": tuple(stride * size for stride in tensor.stride()),
+            "strides": strides,
         }
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """The first address of a strided tensor, and the one after its last."""
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    strides, address = tensor.stride(), tensor.data_ptr()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return address, address + (last + 1) * tensor.itemsize
 
 
-def _name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+@cache
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def _stored_dtype(dtype: torch.dtype) -> dtypes.DType:
+    return dtypes.stored_dtype(_name(dtype))
+
+
+@cache
+def device_name(device: torch.device) -> str:
+    return str(device)
 
 
 def _unreadable(tensor: Any) -> str:
-    if is_wrapper(type(tensor)):
+    if type(tensor) not in _PLAIN_TYPES and is_wrapper(type(tensor)):
         return f"it is a {type(tensor).__name__}, which wraps other tensors"
     if tensor.is_meta:
         return "a meta tensor has no values"
@@ -174,22 +195,21 @@ def _unreadable(tensor: Any) -> str:
         return "a device graph was being captured"
     if tensor.layout is not torch.strided:
         return f"its layout is {tensor.layout}, and not dense"
-    return "" if _name(tensor) in dtypes.ITEMSIZES else f"adump has no type for {tensor.dtype}"
+    dtype = tensor.dtype
+    return "" if _name(dtype) in dtypes.ITEMSIZES else f"adump has no type for {dtype}"
 
 
 def to_numpy(tensor: Any) -> Array:
     with torch._C.DisableTorchFunction():
         if why := _unreadable(tensor):
             raise ValueError(why)
-        dtype = dtypes.stored_dtype(_name(tensor))
+        dtype = _stored_dtype(tensor.dtype)
         if not tensor.numel() or tensor._is_zerotensor():
             return np.zeros(tuple(tensor.shape), dtype)
         if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
             synchronize(tensor.device)
             with unobserved():
                 tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-        if not tensor.data_ptr():
-            raise ValueError("its storage was freed, or it never had any")
         return np.asarray(_Memory(tensor)).view(dtype)
 
 
@@ -198,9 +218,9 @@ def describe(tensor: Any) -> tuple[str, tuple[int, ...], str]:
         if tensor.is_nested:
             raise ValueError("it is a nested tensor")
         shape = tuple(tensor.shape)
-        if not all(type(length) is int for length in shape):
+        if torch.SymInt in map(type, shape):
             raise ValueError("its shape is symbolic")
-        return _name(tensor), shape, str(tensor.device)
+        return _name(tensor.dtype), shape, device_name(tensor.device)
 
 
 def overlaps(tensor: Any, other: Any) -> bool:

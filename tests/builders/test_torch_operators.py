@@ -304,3 +304,26 @@ def test_a_bad_setting_or_a_missing_torch_leaves_no_file(monkeypatch):
     with pytest.raises(adump.AdumpError, match="pip install torch"):
         adump.capture("run.h5", torch=True)
     assert not Path("run.h5").exists()
+
+
+def test_small_tensors_are_recorded_as_on_the_general_path():
+    x = torch.arange(24.0).view(2, 3, 4)
+    views = x, x.permute(2, 0, 1), x[:, :1, ::2], x[:1].transpose(0, 2), x[0, 0, 0], x[:0]
+    views += x[0].expand(2, 3, 4), x.bfloat16().mT, x > 3
+
+    def tensors(path, **settings):
+        with captured(lambda: [view.detach().clone() for view in views], path, **settings) as dump:
+            return [
+                (
+                    t.digest,
+                    t.strides,
+                    t.memory_strides,
+                    t.device,
+                    t.note,
+                    t.has_data and t[...].tolist(),
+                )
+                for op in dump.ops
+                for t in op.tensors
+            ]
+
+    assert tensors("fast.h5") == tensors("general.h5", max_bytes=1 << 30)  # a budget turns it off

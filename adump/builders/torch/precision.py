@@ -19,19 +19,22 @@ _WITH_PRODUCTS_INSIDE = {
 _ON_NPU_CUBE = {  # only an NPU runs these whole, or these small ones on its matrix unit
     *("mv", "addmv", "scaled_dot_product_attention", "lstm", "gru", "lstm_cell", "gru_cell"),
 }
+_AFFECTED = {*_PRODUCTS, *_WITH_PRODUCTS_INSIDE, *_ON_NPU_CUBE, "_scaled_mm"}
 _FIRST_NPU_WITH_FLOAT32 = 220  # the 910B1, in torch_npu's numbering of chips
 _KEEP_DTYPE, _ALLOW_DOWN_PRECISION, _USE_FP16, _USE_HF32 = range(4)  # values of cube_math_type
 
 
 def lowered_precision(schema: Schema, tensors: tuple[TensorInfo, ...]) -> str:
     """The lower precision that the program lets a float32 product use, such as cuDNN's TF32."""
-    if not tensors:
+    if not (tensors and (schema.base in _AFFECTED or "convolution" in schema.base)):
         return ""
     device = tensors[0].tensor.device.type
     if schema.base == "_scaled_mm" and device == "cuda":
         return "tf32"  # 8-bit tensor cores keep fewer bits than float32 while they add
     kind = "conv" if "convolution" in schema.base else "matmul"
-    has_products = kind == "conv" or schema.base in _PRODUCTS | _WITH_PRODUCTS_INSIDE
+    has_products = (
+        kind == "conv" or schema.base in _PRODUCTS or schema.base in _WITH_PRODUCTS_INSIDE
+    )
     has_products |= device == "npu" and schema.base in _ON_NPU_CUBE
     affected = (torch.float32, torch.complex64) if device == "cuda" else (torch.float32,)
     if not (has_products and tensors[0].tensor.dtype in affected):

@@ -1,6 +1,6 @@
 """What a PyTorch operator's schema says about its tensors. Capture and the references use it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -83,8 +83,15 @@ class Schema:
             return True
         return self.seeded and dropped != 0 and arguments.get("train") is not False
 
-    def results(self, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[str, Any]]:
+    def results(self, arguments: Mapping[str, Any], returned: Any) -> Iterable[tuple[str, Any]]:
         """Each tensor or number that a call returned or wrote, under a name of its own."""
+        if type(returned) is torch.Tensor and len(self.returns) == 1 and not self.written:
+            return [(self.returns[0], returned)]
+        return self._all_results(arguments, returned)
+
+    def _all_results(
+        self, arguments: Mapping[str, Any], returned: Any
+    ) -> Iterator[tuple[str, Any]]:
         values = returned if len(self.returns) > 1 else [returned] * len(self.returns)
         # Backends differ in what they leave in a gradient that nobody asked for.
         wanted = arguments.get("output_mask", arguments.get("grad_input_mask"))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ _PENDING = TensorDetails(keep=Keep.SHAPE, note="the transfer was still under way
 _SMALL_BASE, _SMALL_SHARE = 1 << 18, 16
 _INPUT, _OUTPUT, _ADDRESS = TensorType.INPUT, TensorType.OUTPUT, AddressType.TRADITIONAL
 _PLAIN = {type(None), bool, int, float, str}
+_SEQUENCES = (list, tuple)
+_reference = lru_cache(maxsize=1 << 10)(TensorRef)
 
 
 class OperatorTensors:
@@ -87,13 +90,13 @@ class OperatorTensors:
                 details = None if role else _input_details(schema, name, value, spot, view)
                 tensors.append(TensorInfo(value, role, name, _ADDRESS, 0, details, spot))
                 counts[role] += 1
-                return TensorRef(role, counts[role] - 1)
+                return _reference(role, counts[role] - 1)
             return _portable(value)
 
-        arguments = {
-            name: value if type(value) in _PLAIN else _mapped(stored, name, value)
-            for name, value in given.items()
-        }
+        arguments = dict(given)
+        for name, value in given.items():
+            if type(value) not in _PLAIN:
+                arguments[name] = _mapped(stored, name, value)
         if "pin_memory" in arguments:
             arguments["pin_memory"] = None
         return tuple(tensors), arguments
@@ -109,7 +112,9 @@ class OperatorTensors:
     ) -> list[TensorInfo]:
         """The results of a call, whose writes it counts. Without `final` they are still to come."""
         # The `out` arguments come first, where the recorded arguments expect them.
-        results = dict(pair for name in schema.outs for pair in named_leaves(name, given[name]))
+        results: dict[str, Any] = {}
+        for name in schema.outs:
+            results.update(named_leaves(name, given[name]))
         results.update(schema.results(given, returned))
         outputs = []
         for name, value in results.items():
@@ -174,7 +179,7 @@ def _mapped(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
     A closure that called itself would be a cycle, which keeps the tensors alive. Autograd would
     then copy a gradient that it otherwise takes over, and so run other operators.
     """
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         items = [item if type(item) in _PLAIN else _mapped(function, name, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return function(name, value)
