@@ -24,6 +24,7 @@ from adump.model.records import Place
 
 # Hashing a large buffer for each small slice that a loop takes of it would take quadratic time.
 _SMALL_BUFFER, _SMALLEST_SHARE = 1 << 16, 8
+_MOST_PARTS = 256  # views of one buffer whose digests are remembered
 _MOST_COMPARED = 8  # tensors of a launch that are tested pair by pair for shared memory
 _ARRAY, _may_share_memory = np.ndarray, np.may_share_memory
 
@@ -107,9 +108,12 @@ def checked_place(spot: Spot, digest: str) -> Place:
     buffer, location = spot.buffer, spot.location
     if spot.version is None:
         return Place(buffer.number, location.offset)
+    in_doubt = location.borrowed or not buffer.watched
     if not (location.packed and location.nbytes == location.size):
+        if digest and buffer.watched and not buffer.unfilled:
+            in_doubt |= not _part_is_as_before(spot, digest)
         digest = ""
-    if not digest and (location.borrowed or not buffer.watched):
+    if not digest and in_doubt:
         most = _SMALL_BUFFER + _SMALLEST_SHARE * location.nbytes
         if location.size <= most and location.on_host:
             data = memory(location, 0, location.size)
@@ -123,6 +127,20 @@ def checked_place(spot: Spot, digest: str) -> Place:
             spot.changed_unseen = not buffer.lent
         buffer.digest = digest
     return Place(buffer.number, location.offset, buffer.version, spot.written)
+
+
+def _part_is_as_before(spot: Spot, digest: str) -> bool:
+    """Whether this view had the same digest earlier in this version. A change counts as a write."""
+    buffer, at = spot.buffer, spot.location
+    if buffer.parts is None or len(buffer.parts) > _MOST_PARTS:
+        buffer.parts = {}
+    key = buffer.version, at.start, at.stop, at.packed or at.strides
+    before, buffer.parts[key] = buffer.parts.get(key), digest
+    # Two views with gaps may differ in their digests although they have one key.
+    if before and before != digest and at.packed and not spot.written:
+        buffer.version += 1
+        buffer.digest, spot.changed_unseen = "", not buffer.lent
+    return before == digest
 
 
 def write(spot: Spot, order: int) -> None:

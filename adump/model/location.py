@@ -53,6 +53,7 @@ class Buffer:
     version = 0  # how many writes it has had
     writer = -1  # the `order` of the launch that made this version
     digest = ""  # of all its bytes in this version, if that is known
+    parts: dict[tuple[Any, ...], str] | None = None  # digests of views, by version and location
     watched = False  # a framework's hooks see its writes
     lent = False  # to code that is known to write it unseen
     recorded = False  # the dump has a tensor in it

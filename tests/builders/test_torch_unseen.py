@@ -1,9 +1,11 @@
 """Other threads, writes behind PyTorch's back, and what a device forbids."""
 
+import _thread
 import ctypes
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -61,10 +63,57 @@ def test_an_older_thread_has_its_modules_recorded_and_the_rest_is_noted(cli):
     assert cli("diff", "run.h5", "--strict").code == 1
 
 
+def test_a_thread_of_the_low_level_module_is_recorded():
+    x, done = torch.ones(3), threading.Event()
+
+    def run():
+        _thread.start_new_thread(lambda y: (y.sin(), done.set()), (x,))
+        done.wait()
+
+    with captured(run) as dump:
+        assert [op.name for op in dump.ops] == ["sin"]
+    assert not unrecorded()
+
+
+@pytest.mark.parametrize("calls_module", [True, False])
+def test_a_thread_that_c_code_starts_is_noted(calls_module):
+    libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
+    began, closed = threading.Event(), threading.Event()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def callback(_):
+        (nn.Tanh() if calls_module else torch.tanh)(torch.ones(3))
+        began.set()
+        if not calls_module:
+            closed.wait()
+
+    with adump.capture("run.h5", torch=True):
+        torch.ones(1)
+        libc.pthread_create(ctypes.byref(thread), None, callback, None)
+        began.wait()
+        if calls_module:
+            libc.pthread_join(thread, None)
+    closed.set()
+    if not calls_module:
+        libc.pthread_join(thread, None)
+    assert "thread that `threading` did not start" in unrecorded()
+
+
 def foreign_kernel(out):
     """Writes as a C or Triton kernel does, through the address."""
     ctypes.memset(out.data_ptr(), 0x3F, out.nbytes)
     return out
+
+
+def changed_under_a_view(base, view, between=lambda base: None):
+    part = view(base)
+    between(base)
+    foreign_kernel(base)
+    return part + 1
+
+
+def row(tensor):
+    return tensor[0]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +124,10 @@ def foreign_kernel(out):
         (lambda: foreign_kernel(torch.empty(8)).mul_(2), "from `empty` before mul_"),
         (lambda: [torch.ones(1), foreign_kernel(torch.empty(99).fill_(1)).sum()], "in place"),
         (lambda: foreign_kernel(torch.zeros(8)) + 1, "changed a tensor in place before add"),
+        (lambda: changed_under_a_view(torch.zeros(2, 4), row), "in place before add"),
+        (lambda: changed_under_a_view(torch.zeros(600, 600), row), "in place before add"),
+        (lambda: changed_under_a_view(torch.zeros(2, 4), lambda b: b[:, 1]), "in place before add"),
+        (lambda: changed_under_a_view(torch.ones(2, 4), row, torch.neg_), "in place before add"),
     ],
 )
 def test_what_unseen_code_wrote_is_noted_and_fails_a_strict_diff(run, noted, cli):
@@ -85,12 +138,26 @@ def test_what_unseen_code_wrote_is_noted_and_fails_a_strict_diff(run, noted, cli
     assert (strict.code, "unrecorded" in strict.out) == (1, True)
 
 
-def test_an_unseen_kernel_is_noted_if_it_is_the_last_thing_to_run():
-    def fill_differently(out):
-        memory = (ctypes.c_ubyte * out.nbytes).from_address(out.data_ptr())
-        memory[0] ^= 0xFF
-        return out
+def fill_differently(out):
+    memory = (ctypes.c_ubyte * out.nbytes).from_address(out.data_ptr())
+    memory[0] ^= 0xFF
+    return out
 
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_an_unseen_kernel_is_noted_if_no_operator_reads_its_result(goes_on):
+    with adump.capture("run.h5", torch=True):
+        result = fill_differently(torch.empty(8))
+        memory = weakref.ref(result.untyped_storage())
+        result.tolist()
+        del result
+        if goes_on:
+            torch.ones(1)
+            assert memory() is None
+    assert ("from `empty`" in unrecorded(), memory()) == (True, None)
+
+
+def test_an_unseen_kernel_is_noted_if_it_is_the_last_thing_to_run():
     with adump.capture("run.h5", torch=True):
         result = fill_differently(torch.empty(8))
     assert "from `empty`" in unrecorded()
@@ -105,10 +172,25 @@ def filled_in_parts():
     return first + buffer.sum()
 
 
+def with_scratch():
+    return torch.ones(len(fill_differently(torch.empty(8))))
+
+
+def views_of_one_buffer():
+    z = torch.arange(8) * 1j
+    part, windows = z[:4], z.unfold(0, 3, 1)
+    for _ in range(2):
+        [view + 1 for view in (part, part.conj(), windows, windows.T, z[::2])]
+        part.add_(1)
+
+
 @pytest.mark.parametrize(
     "run",
     [
         filled_in_parts,
+        views_of_one_buffer,
+        adump.record("K")(with_scratch),
+        lambda: [torch.empty(8).shape, torch.ones(1)],
         lambda: adump.record("K")(foreign_kernel)(torch.empty(8)) + 1,
         lambda: torch.empty(2, 2).addmm_(torch.ones(2, 2), torch.ones(2, 2), beta=0).sum(),
         lambda: nn.init.trunc_normal_(torch.empty(4, 4)).sum(),

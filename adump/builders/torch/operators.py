@@ -11,7 +11,7 @@ from torch.utils import _python_dispatch
 
 from adump.builders.children.lineage import when_imported
 from adump.builders.recorder import Recorder
-from adump.builders.torch import collectives
+from adump.builders.torch import collectives, spectra
 from adump.builders.torch.compiled import calls as compiled_calls
 from adump.builders.torch.markers import ModuleMarkers
 from adump.builders.torch.patching import wrapped
@@ -29,7 +29,7 @@ from adump.model.traits import Traits
 from adump.model.values import leaves
 
 _BOOKKEEPING = ("prim", "profiler")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SEQUENCES = (list, tuple)
 
 
 @contextmanager
@@ -38,6 +38,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     program, unseen = Program(recorder, sees_operators=True), Unseen(recorder)
     threads = Threads(recorder, lambda: _RecordingMode(recorder, program, unseen))
     markers = ModuleMarkers(recorder, program.tensors, unseen, threads.has_mode)
+    spectra.install()
     try:
         _RecordingMode(recorder, program, unseen).__enter__()  # type: ignore[no-untyped-call]
         resizing = wrapped(torch.UntypedStorage, "resize_", program.tensors.storage_resized)
@@ -66,6 +67,7 @@ def _follow_triton(recorder: Recorder) -> None:
 
 class _RecordingMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
+    is_adump = True
 
     def __init__(self, recorder: Recorder, program: Program, unseen: Unseen) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -95,7 +97,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             return NotImplemented  # the subclass then dispatches on its inner tensors
         if _is_composite(func) and _only_composite(func, args):
             # Inference mode does not decompose `linear` and the like.
-            return under(self, func._op_dk, _COMPOSITE, *args, **kwargs)
+            return under(self, spectra.decomposed, func, *args, **kwargs)
         if program.training.attentive:
             self._notice_training(func, args)
         collective = func.namespace in collectives.NAMESPACES
@@ -107,17 +109,19 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
 
     def _notice_training(self, func: Any, args: Any) -> None:
         """Without modules, a step begins where autograd first follows the use of a parameter."""
-        if torch.is_grad_enabled() and not self.program.running.path:
-            used = (leaf for leaf in leaves(args) if isinstance(leaf, torch.Tensor))
-            if any(t.requires_grad and t.is_leaf for t in used) and "detach" not in func.name():
-                self.program.training.work()
+        outside = torch.is_grad_enabled() and not self.program.running.path
+        if outside and _has_trained_leaf(args) and "detach" not in func.name():
+            self.program.training.work()
 
     def _run(
         self, func: Any, schema: Schema, collective: bool, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         recorder, described = self.recorder, self.program.tensors
+        if self._unseen.held:
+            self._unseen.release()
         module, site, backward = self._sites.now(self.program.running.path)
-        name = "/".join(filter(None, (module, "backward" if backward else "", schema.name)))
+        name = f"backward/{schema.name}" if backward else schema.name
+        name = f"{module}/{name}" if module else name
         given = schema.bind(args, kwargs)
         if not recorder.wants(schema.type, name):
             returned = func(*args, **kwargs)
@@ -135,7 +139,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             recorder.unrecorded(IN_DEVICE_GRAPH)
         context = _context(schema.computes, schema.is_random(given), collective, backward)
         if devices:
-            context = {"device": _device_name(devices[0])} | context
+            context = {"device": torch_adapter.device_name(devices[0])} | context
         if accelerators:
             context = context | accumulation(schema, tensors)
         details = OperatorDetails(lowered_precision(schema, tensors), module, site, context=context)
@@ -153,7 +157,21 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             outputs = described.outputs(schema, given, returned, inputs, launch.order, final)
             launch.tensors = (*inputs, *outputs)
         self._unseen.note_changed(inputs, name)
+        if schema.uninitialised:
+            self._unseen.hold(outputs)
+        elif self._unseen.held:
+            self._unseen.release()
         return returned
+
+
+def _has_trained_leaf(values: Any) -> bool:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad and value.is_leaf:
+                return True
+        elif isinstance(value, _SEQUENCES) and _has_trained_leaf(value):
+            return True
+    return False
 
 
 def _devices(tensors: tuple[TensorInfo, ...], given: dict[str, Any]) -> list[torch.device]:
@@ -162,11 +180,6 @@ def _devices(tensors: tuple[TensorInfo, ...], given: dict[str, Any]) -> list[tor
     if isinstance(given.get("device"), torch.device):
         devices.insert(0, given["device"])
     return devices
-
-
-@cache
-def _device_name(device: torch.device) -> str:
-    return str(device)
 
 
 @cache
