@@ -70,27 +70,31 @@ class Matching:
         inputs = (item for item in found.known.items() if found.nodes[item[0]].target == INPUT)
         self._unread = {name: tensor for name, tensor in inputs if isinstance(tensor, Tensor)}
         self._held |= {_buffer(t): name for name, t in found.known.items() if isinstance(t, Tensor)}
-        self._returned = self._by_last_writer(graph, inner)
-        self._results = {key: self.base_of(name) for key, name in self._returned.items()}
+        self._returned: dict[Key, str] = {}  # the results of the graph, which may be views
+        self._results: dict[Key, str] = {}  # the nodes that hold their elements in the same order
+        self._find_results(graph, inner)
         for op in inner:
             if op.traits.computes and all(tensor.has_data for tensor in op.outputs):
                 self._match(op)
 
-    def _by_last_writer(self, graph: Operator, inner: Sequence[Operator]) -> dict[Key, str]:
+    def _find_results(self, graph: Operator, inner: Sequence[Operator]) -> None:
         """The outputs of kernels that the graph returns, whose nodes need no search."""
         last = {_buffer(t): (op, t) for op in inner if op.traits.computes for t in op.outputs}
-        found = {}
         for result in graph.outputs:
             name, ours = self.evaluator.graph.results.get(result.name), _buffer(result)
             if name and ours is not None and ours in last:
                 op, tensor = last[ours]
                 if tensor.size == result.size and tensor.digest == result.digest:
-                    found[op.index, tensor.index] = name
-        return found
+                    self._returned[key := (op.index, tensor.index)] = name
+                    # A kernel may write a transposed result itself, and not the node behind it.
+                    is_result = (tensor.shape, tensor.strides) == (result.shape, result.strides)
+                    self._results[key] = self.base_of(name, through_permutes=not is_result)
 
-    def base_of(self, name: str) -> str:
+    def base_of(self, name: str, through_permutes: bool = True) -> str:
         """The node that `name` is a view of, or itself."""
         while self._is_view(name) and self.evaluator.reads[name]:
+            if not through_permutes and PERMUTING.fullmatch(self.evaluator.nodes[name].target):
+                break
             name = self.evaluator.reads[name][0]
         return name
 
