@@ -23,6 +23,7 @@ from adump.cli import (
     show,
     shrink,
     verify,
+    view,
 )
 from adump.model.errors import AdumpError, AdumpWarning
 from adump.report.text import safe
@@ -92,5 +93,6 @@ for _command in (
     show.show,
     shrink.shrink,
     verify.verify,
+    view.view,
 ):
     main.add_command(_command)

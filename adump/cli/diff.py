@@ -1,37 +1,22 @@
 """`adump diff`."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from adump.cli import options
-from adump.report.progress import progress_bar
+from adump.cli import judging, options
 
 
 @click.command()
 @click.argument("actual", type=options.PATH)
 @click.argument("expected", type=options.PATH, required=False)
-@click.option(
-    "--reference",
-    "references",
-    multiple=True,
-    metavar="TYPE=FILE.py:FUNCTION",
-    help="A type's reference (TYPE=module:function works too), or a module that registers some.",
-)
-@click.option("--rtol", type=float, help="A relative tolerance, replacing the automatic one.")
-@click.option("--atol", type=float, help="An absolute tolerance, replacing the automatic one.")
-@click.option("--rules", type=options.PATH, help="A TOML file: pairs, tolerances, ignored names.")
-@click.option("--strict", is_flag=True, help="Fail if anything went unchecked or unrecorded.")
-@click.option("--across-ranks", is_flag=True, help="Find the rank that differs from the others.")
+@judging.diff_options
 @click.option("--metrics", is_flag=True, help="Add the slower metrics to --json and --csv.")
 @click.option("--all", "everything", is_flag=True, help="List every operator.")
-@click.option("--html", type=options.PATH, help="Also write a self-contained HTML report.")
+@click.option("--html", type=options.PATH, help="Also write the interactive report, as one file.")
 @options.overwrite_option
-@click.option("--jobs", type=click.IntRange(1, 1024), help="Worker processes (default: automatic).")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @options.json_option
 @options.csv_option
 @options.source_options
@@ -42,17 +27,13 @@ def diff(
     everything: bool,
     html: Path | None,
     overwrite: bool,
-    jobs: int | None,
-    scheduler: str | None,
     as_json: bool,
     as_csv: bool,
     opener: options.Opener,
     **settings: Any,
 ) -> None:
     """Check each operator of ACTUAL against its reference, or against the dump EXPECTED."""
-    from adump.analysis import diffing
     from adump.analysis.compare import fast
-    from adump.analysis.schedule import executors
     from adump.report import diff_view, formats
     from adump.report.text import safe
     from adump.storage.outputs import check_output
@@ -61,15 +42,7 @@ def diff(
     paths = [actual] if expected is None else [actual, expected]
     if html:
         check_output(html, overwrite, paths)
-    functions = options.references(references)
-    with contextlib.ExitStack() as stack:
-        dumps = [stack.enter_context(opener(path)) for path in paths]
-        workers = executors.on_cluster(scheduler) if scheduler else executors.local(jobs, dumps[0])
-        executor = stack.enter_context(workers)
-        progress = stack.enter_context(progress_bar("judging"))
-        result = diffing.diff(
-            *dumps, references=functions, executor=executor, progress=progress, **settings
-        )
+    result = judging.judge(paths, opener, references=options.references(references), **settings)
     if as_json:
         options.echo_pieces(formats.json_pieces(diff_view.diff_data(result)))
     elif as_csv:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from adump.cli import options
+from adump.cli import judging, options
 from adump.report.progress import progress_bar
 
 
@@ -26,6 +26,8 @@ from adump.report.progress import progress_bar
     metavar="TYPE=FILE.py:FUNCTION",
     help="A reference, as for diff.",
 )
+@click.option("--html", type=options.PATH, help="Also write the diff's report, with this ranking.")
+@options.overwrite_option
 @options.json_option
 @options.csv_option
 @options.source_options
@@ -34,6 +36,8 @@ def precision(
     expected: Path | None,
     everything: bool,
     references: tuple[str, ...],
+    html: Path | None,
+    overwrite: bool,
     as_json: bool,
     as_csv: bool,
     opener: options.Opener,
@@ -46,11 +50,15 @@ def precision(
     from adump.analysis.precision import results, study
     from adump.report import formats, precision_view
     from adump.report.text import safe
+    from adump.storage.outputs import check_output
 
     options.one_format(as_json, as_csv)
+    paths = [path for path in (dump, expected) if path]
+    if html:
+        check_output(html, overwrite, paths)
     functions = options.references(references)
     with contextlib.ExitStack() as stack:
-        dumps = [stack.enter_context(opener(path)) for path in (dump, expected) if path]
+        dumps = [stack.enter_context(opener(path)) for path in paths]
         progress = stack.enter_context(progress_bar("simulating"))
         found = study.study(*dumps, references=functions, progress=progress, **settings)
     if as_json:
@@ -63,3 +71,8 @@ def precision(
             click.echo(f"adump: warning: {safe(note)}", err=True)
     else:
         options.echo(precision_view.precision_lines(found, everything, settings["tensors"]))
+    if html:
+        from adump.report.html import write_report
+
+        write_report(judging.judge(paths, opener, references=functions), html, overwrite, found)
+        click.echo(f"wrote {safe(html)}", err=True)

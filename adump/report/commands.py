@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from adump.analysis.compare.tolerance import Override
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.report.text import command, free_name, source_words
@@ -42,7 +43,38 @@ def _judging_words(result: DiffResult, op: OpResult) -> list[str] | None:
     if words is None:
         return None
     if op.against is Against.DUMP or result.expected is None:
-        override = finder.rules.override(op.name, finder.override)
-        for name, value in (("--rtol", override.rtol), ("--atol", override.atol)):
-            words += [] if value is None else [name, str(value)]
+        words += _tolerance_words(finder.rules.override(op.name, finder.override))
     return words
+
+
+def view(result: DiffResult) -> str:
+    """The command that serves this diff's page, with every value at hand."""
+    words = _run_words(result)
+    if result.job is not None:
+        finder = result.job.finder
+        across_ranks = result.expected is None and bool(result.job.expected)
+        if not (across_ranks and finder.override == Override(0, 0)):  # that is its default
+            words += _tolerance_words(finder.override)
+        words += ["--rules", finder.rules.path] if finder.rules.path else []
+        words += ["--across-ranks"] if across_ranks else []
+    return command("view", *words, *(["--strict"] if result.strict else []))
+
+
+def precision(result: DiffResult) -> str:
+    """The command that writes a page with the precision ranking of the same runs."""
+    return command("precision", *_run_words(result), "--html", "precision.html")
+
+
+def _run_words(result: DiffResult) -> list[object]:
+    """The dumps, how to read them, and the references that a command line can name."""
+    words: list[object] = [*filter(None, (result.actual, result.expected))]
+    words += source_words(result.actual_options)
+    if result.job is not None:
+        for op_type in sorted({op.type for op in result.ops}):
+            words += result.job.finder.references.words([op_type]) or []
+    return words
+
+
+def _tolerance_words(override: Override) -> list[str]:
+    given = (("--rtol", override.rtol), ("--atol", override.atol))
+    return [word for name, value in given if value is not None for word in (name, str(value))]

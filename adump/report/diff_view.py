@@ -13,7 +13,7 @@ from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, 
 from adump.report import commands, results_view, text
 from adump.report.text import field, number, plural, safe
 
-_IN_FULL = 3
+IN_FULL = 3  # faults; the rest get a line each
 _LISTED = 10
 _NAMED_TYPES = 4
 _LARGEST_RATIO = 1e3  # of an error to its limit; a larger one says no more than the two values do
@@ -171,7 +171,7 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
     yield from (("note", note) for note in op.notes)
 
 
-def _alike(faults: Sequence[OpResult]) -> dict[int | None, list[OpResult]]:
+def alike_faults(faults: Sequence[OpResult]) -> dict[int | None, list[OpResult]]:
     """The later faults that share each fault's type and explanation, by its index."""
     groups: dict[int | None, list[OpResult]] = {}
     for op in faults:
@@ -180,15 +180,25 @@ def _alike(faults: Sequence[OpResult]) -> dict[int | None, list[OpResult]]:
     return groups
 
 
-def _in_full(result: DiffResult, op: OpResult, alike: Sequence[OpResult]) -> Iterator[str]:
-    yield from text.paragraph(f"{op.verdict.upper()}  {title(op)}")
-    for label, value in op_fields(op):
-        yield from field(label, value)
+def leading(result: DiffResult) -> list[OpResult]:
+    """The operators that the answer is about: each unlike fault, and where differences came in."""
+    faults = [op for op in result.faults if not op.diagnosis or op.diagnosis.like is None]
+    inherited = with_verdict(result.ops, Verdict.INHERITED)
+    return faults + [op for op in inherited if op.is_source] or inherited[:1]
+
+
+def alike_fields(alike: Sequence[OpResult]) -> Iterator[tuple[str, str]]:
     if alike:
         indices = [str(other.index) for other in alike[:_LISTED]]
         if len(alike) > _LISTED:
             indices.append("...")
-        yield from field("also", f"{len(alike):,} more like it: op {', '.join(indices)}")
+        yield "also", f"{len(alike):,} more like it: op {', '.join(indices)}"
+
+
+def _in_full(result: DiffResult, op: OpResult, alike: Sequence[OpResult]) -> Iterator[str]:
+    yield from text.paragraph(f"{op.verdict.upper()}  {title(op)}")
+    for label, value in (*op_fields(op), *alike_fields(alike)):
+        yield from field(label, value)
     for label, value in commands.after_fault(result, op):
         yield from field(label, value, wrap=False)
     yield ""
@@ -223,23 +233,19 @@ def _in_brief(
 
 
 def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
-    alike = _alike(result.faults)
-    faults = [op for op in result.faults if not op.diagnosis or op.diagnosis.like is None]
+    alike, first = alike_faults(result.faults), leading(result)
     if said := opening(result):
         yield from text.paragraph(f"{headline(result)}  {said}")
         for label, value in results_view.fields(result):
             yield from field(label, value)
         yield ""
-    inherited = with_verdict(result.ops, Verdict.INHERITED)
-    sources = [op for op in inherited if op.is_source]
-    shown = (faults + sources or inherited[:1])[:_IN_FULL]
-    for op in shown:
+    for op in first[:IN_FULL]:
         yield from _in_full(result, op, alike.get(op.index, ()))
     unmatched = with_verdict(result.ops, Verdict.UNMATCHED)
     if everything:
         yield from _in_brief(result.ops, len(result.ops), {})
     else:
-        for group in ((faults + sources)[_IN_FULL:], unmatched):
+        for group in (first[IN_FULL:], unmatched):
             yield from _in_brief(group, _LISTED, alike) if group else ()
     yield from _closing(result)
 

@@ -23,7 +23,7 @@ from adump.report.text import field, number, safe
 
 _BINS = 16
 _BARS = "▁▂▃▄▅▆▇█"
-_MOST_VALUES = 100_000
+MOST_VALUES = 100_000
 _MOST_USES, _MOST_USES_PRINTED = 1000, 8
 _MOST_MESSAGE_LINES, _MOST_TRACEBACK_LINES = 200, 60
 _MOST_WORDS, _MOST_CHANGES = 20, 10  # of a device buffer, in 8-byte words
@@ -104,7 +104,7 @@ def _tensor_data(tensor: Tensor, key: Key | None) -> dict[str, Any]:
                     tensor.blocks(), statistics.min, statistics.max, _BINS
                 )
             key = _corner(tensor) if key is None else key
-            values = sliced(tensor, key, _MOST_VALUES)
+            values = sliced(tensor, key, MOST_VALUES)
             wide = "c16" if dtypes.is_complex(tensor.dtype_name) else "f8"
             with np.errstate(all="ignore"):
                 values = values.astype(wide) if dtypes.is_floating(tensor.dtype_name) else values
@@ -164,7 +164,7 @@ def operator_data(
     return {**data, "dump": {**about, "metadata": dump.metadata}}
 
 
-def _pairs(values: Mapping[str, Any]) -> str:
+def named_values(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_repr(value)}" for name, value in values.items())
 
 
@@ -195,10 +195,10 @@ def metadata_fields(op: Operator) -> Iterator[tuple[str, str]]:
         "source": site,
         "code": site and site.code,
         "time": _time(op),
-        "arguments": _pairs(op.attrs),
+        "arguments": named_values(op.attrs),
         "precision": op.precision,
-        "info": _pairs(op.additional_info),
-        "context": _pairs(op.context),
+        "info": named_values(op.additional_info),
+        "context": named_values(op.context),
     }
     yield from ((label, str(value)) for label, value in entries.items() if value)
     yield from (("note", note) for note in op.notes)
@@ -220,7 +220,9 @@ def _exception_lines(exception: ExceptionInfo) -> Iterator[str]:
         yield f"    {safe(line)}"
 
 
-def _device_lines(infos: tuple[DeviceInfo, ...]) -> Iterator[str]:
+def device_fields(infos: tuple[DeviceInfo, ...]) -> Iterator[tuple[str, str]]:
+    """Each range of device memory, and the slots that changed while the kernel ran."""
+
     def words(info: DeviceInfo) -> list[str]:
         data = info.data or b""
         return [
@@ -229,19 +231,19 @@ def _device_lines(infos: tuple[DeviceInfo, ...]) -> Iterator[str]:
 
     by_name = {info.name: info for info in infos}
     for info in infos:
-        yield from field("device", f"{info.name}: address {info.address:#x}, {info.length:,} bytes")
+        yield "device", f"{info.name}: address {info.address:#x}, {info.length:,} bytes"
         if shown := words(info):
             more = " ..." if len(shown) > _MOST_WORDS else ""
-            yield from field("", " ".join(shown[:_MOST_WORDS]) + more)
+            yield "", " ".join(shown[:_MOST_WORDS]) + more
         earlier = by_name.get(info.name.replace("after", "before")) or by_name.get(info.name[:-6])
         if shown and earlier and earlier is not info and earlier.data:
             pairs = enumerate(zip(words(earlier), shown, strict=False))
             changes = [f"slot {at}: {old} became {new}" for at, (old, new) in pairs if old != new]
             for change in changes[:_MOST_CHANGES] or ["nothing"]:
-                yield from field("changed", change)
+                yield "changed", change
 
 
-def _statistics(statistics: Statistics) -> str:
+def statistics_text(statistics: Statistics) -> str:
     names = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf", "zeros": "zero"}
     figures = [
         f"{name} {number(value)}"
@@ -304,10 +306,10 @@ def _tensor_lines(data: Mapping[str, Any], suffix: str = "") -> Iterator[str]:
         "memory": ", ".join(filter(None, stored)),
         "digest": data["digest"],
         "messages": batch and f"{_repr(list(batch.messages))} along axis {batch.axis}",
-        "attributes": _pairs(data["attrs"]),
+        "attributes": named_values(data["attrs"]),
         "note": data["note"] or (not data["has_data"] and "its data is not in the dump"),
         "modulus" if "complex" in data["dtype"] else "statistics": (
-            data["statistics"] and _statistics(data["statistics"])
+            data["statistics"] and statistics_text(data["statistics"])
         ),
     }
     for label, value in entries.items():
@@ -327,9 +329,8 @@ def operator_lines(dump: Dump, op: Operator, data: Mapping[str, Any]) -> Iterato
     yield from text.paragraph(f"op {op.index}  {op.name}  {op.type}  {op.status}")
     if op.exception:
         yield from _exception_lines(op.exception)
-    for label, value in metadata_fields(op):
+    for label, value in (*metadata_fields(op), *device_fields(op.device_infos)):
         yield from field(label, value)
-    yield from _device_lines(op.device_infos)
     for tensor in (*data["inputs"], *data["outputs"], *data["workspaces"]):
         yield from _tensor_lines(tensor)
     yield ""
@@ -339,4 +340,4 @@ def operator_lines(dump: Dump, op: Operator, data: Mapping[str, Any]) -> Iterato
     groups = {name: value for name, value in dump.metadata.items() if isinstance(value, dict)}
     rest = {k: v for k, v in dump.metadata.items() if k not in groups and v is not None}
     for label, values in {"about": rest, **groups}.items():
-        yield from field(label, _pairs(values)) if values else ()
+        yield from field(label, named_values(values)) if values else ()

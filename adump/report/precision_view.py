@@ -10,6 +10,8 @@ from adump.analysis.precision.results import Kind, ModulePrecision, Precision, T
 from adump.report import text
 from adump.report.text import field, number, plural
 
+Fields = Iterator[tuple[str, str]]
+
 _MODULES, _TENSORS, _NAMED = 15, 8, 20
 _NUMBERED = re.compile(r"(\D*)(0|[1-9][0-9]{0,8})(\D.*|)")
 
@@ -18,7 +20,7 @@ def _error(error: float | None) -> str:
     return "not finite" if error == math.inf else f"off by {number(error, 2)}"
 
 
-def _headline(found: Precision) -> str:
+def headline(found: Precision) -> str:
     run = f"{found.dump} would be, in {found.range_of}," if found.simulated else f"{found.dump} is"
     against = found.expected or "its evaluation in float64"
     if found.error is None:
@@ -49,19 +51,19 @@ def _spans(numbers: Sequence[int]) -> str:
     return f"{{{spans}}}" if numbers[1:] else spans
 
 
-def _listed(label: str, lines: Sequence[str], everything: bool) -> Iterator[str]:
+def _listed(label: str, lines: Sequence[str], everything: bool) -> Fields:
     shown = lines if everything else lines[:_NAMED]
     for at, line in enumerate(shown):
-        yield from field("" if at else label, line, wrap=False)
+        yield "" if at else label, line
     if len(lines) > len(shown):
-        yield from field("", f"and {len(lines) - len(shown):,} more; --all lists them")
+        yield "", f"and {len(lines) - len(shown):,} more; --all lists them"
 
 
-def _names(label: str, names: Sequence[str], everything: bool) -> Iterator[str]:
+def _names(label: str, names: Sequence[str], everything: bool) -> Fields:
     return _listed(label, names if everything or not names[_NAMED:] else _folded(names), everything)
 
 
-def _range_lines(found: Precision, everything: bool) -> Iterator[str]:
+def _range_fields(found: Precision, everything: bool) -> Fields:
     overflowing = [row for row in found.modules if row.overflows]
     outside = [row for row in overflowing if not row.only_inside]
     beyond = f"too much for {found.range_of}"
@@ -69,11 +71,11 @@ def _range_lines(found: Precision, everything: bool) -> Iterator[str]:
     yield from _listed("overflow", reaching, everything)
     if inside := [row.module for row in overflowing if row.only_inside]:
         yield from _names("inside", inside, everything)
-        yield from field("", f"overflow {found.range_of} only in their inner steps")
+        yield "", f"overflow {found.range_of} only in their inner steps"
     if not overflowing and (measured := [row for row in found.modules if row.headroom]):
         tightest = min(measured, key=lambda row: row.headroom or 0)
         times = f"{number(tightest.headroom, 3)} times the largest value"
-        yield from field("range", f"{found.range_of} has room for {times}, in {tightest.module}")
+        yield "range", f"{found.range_of} has room for {times}, in {tightest.module}"
 
 
 def _share(share: float | None) -> str:
@@ -82,25 +84,28 @@ def _share(share: float | None) -> str:
     )
 
 
-def _module_lines(rows: Sequence[ModulePrecision], most: int | None) -> Iterator[str]:
-    def cells(row: ModulePrecision) -> tuple[str, ...]:
-        mark = "~" if row.effect is not None and not row.effect_measured else ""
-        figures = mark + number(row.effect, 2), number(row.added_error, 2), number(row.headroom, 3)
-        return "keep" if row.keep else "", *figures, _share(row.underflow), row.module
+def module_cells(row: ModulePrecision) -> tuple[str, ...]:
+    """Whether to keep it, its effect, added error, headroom and underflow, and its name."""
+    mark = "~" if row.effect is not None and not row.effect_measured else ""
+    figures = mark + number(row.effect, 2), number(row.added_error, 2), number(row.headroom, 3)
+    return "keep" if row.keep else "", *figures, _share(row.underflow), row.module
 
+
+def _module_lines(rows: Sequence[ModulePrecision], most: int | None) -> Iterator[str]:
     header = "", "effect", "added", "headroom", "underflow", "module"
     yield ""
-    yield from text.table(header, map(cells, rows[:most]), (4, 9, 8, 8, 9))
+    yield from text.table(header, map(module_cells, rows[:most]), (4, 9, 8, 8, 9))
     if most is not None and len(rows) > most:
         yield f"and {len(rows) - most:,} more; --all lists every module"
     if any(row.effect is not None and not row.effect_measured for row in rows[:most]):
         yield "~ estimated from a group of modules; more --trials measure more of them alone"
 
 
-def _tensor_lines(kind: Kind, rows: Sequence[TensorNoise], most: int | None) -> Iterator[str]:
-    def decibels(value: float | None) -> str:
-        return "-" if value is None else f"{value:.1f}"
+def decibels(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
 
+
+def _tensor_lines(kind: Kind, rows: Sequence[TensorNoise], most: int | None) -> Iterator[str]:
     def name(row: TensorNoise) -> str:
         says_where = row.module in row.name.replace("/", ".")
         return row.name if says_where else f"{row.name} of {row.module}"
@@ -112,15 +117,20 @@ def _tensor_lines(kind: Kind, rows: Sequence[TensorNoise], most: int | None) -> 
         yield f"and {len(rows) - most:,} more; --tensors lists all"
 
 
-def precision_lines(found: Precision, everything: bool, only_tensors: bool) -> Iterator[str]:
-    yield from text.paragraph(_headline(found))
+def advice(found: Precision, everything: bool) -> Fields:
+    """What follows the headline, as labels and texts."""
     if found.keep:
         yield from _names("keep", found.keep, everything)
         then = f"would be off by about {number(found.error_if_kept, 2)}"
-        yield from field("then", f"the results {then}, for a limit of {found.max_error:g}")
-    yield from _range_lines(found, everything)
-    for note in found.notes:
-        yield from field("note", note)
+        yield "then", f"the results {then}, for a limit of {found.max_error:g}"
+    yield from _range_fields(found, everything)
+    yield from (("note", note) for note in found.notes)
+
+
+def precision_lines(found: Precision, everything: bool, only_tensors: bool) -> Iterator[str]:
+    yield from text.paragraph(headline(found))
+    for label, value in advice(found, everything):
+        yield from field(label, value, wrap=label in ("then", "range", "note"))
     if found.modules:
         yield from _module_lines(found.modules, None if everything else _MODULES)
     # Where nothing is quantised, the table of modules says the same more directly.

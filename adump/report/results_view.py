@@ -34,7 +34,7 @@ def sentence(result: DiffResult) -> str:
 def _worst(outputs: list[Output]) -> str:
     worst = max(outputs, key=lambda found: (not found.comparison, _size(found.comparison)))
     rank = "" if worst.rank is None else f" on rank {worst.rank}"
-    return f"{worst.name}{rank} {_how_far(worst.comparison)}"
+    return f"{worst.name}{rank} {how_far(worst.comparison)}"
 
 
 def _size(found: Comparison) -> float:
@@ -43,7 +43,7 @@ def _size(found: Comparison) -> float:
     return min(error, found.max_abs_error or error) if math.isfinite(error) else math.inf
 
 
-def _how_far(found: Comparison) -> str:
+def how_far(found: Comparison) -> str:
     if not math.isfinite(error := relative_error(found)):
         return f"differs: {found.reason}" if found.reason else "is within the tolerance"
     largest = number(found.max_abs_error, 2)
@@ -56,7 +56,7 @@ def fields(result: DiffResult) -> Iterator[tuple[str, str]]:
         yield "token", _token(token)
     if found := result.first_divergence:
         others = f", and {found.others:,} more parameters differ" if found.others else ""
-        what = f"{found.parameter} {_how_far(found.comparison)}{others}"
+        what = f"{found.parameter} {how_far(found.comparison)}{others}"
         yield "diverges", f"after training step {found.step}, {what}"
 
 

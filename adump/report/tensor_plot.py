@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from adump.analysis.compare.error_map import Grid
 from adump.model import dtypes
 from adump.model.blocks import boxes
 from adump.model.dump import Dump
@@ -16,6 +15,7 @@ from adump.model.operator import Operator
 from adump.model.statistics import real_values
 from adump.model.tensor import Tensor
 from adump.report import plots
+from adump.report.grid import Grid
 from adump.report.operator_view import Key, sliced, spelled
 from adump.storage.outputs import new_file
 

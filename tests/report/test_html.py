@@ -5,10 +5,10 @@ from pathlib import Path
 import matplotlib.image
 import numpy as np
 import pytest
+from adump.analysis.compare.error_map import error_map
 
 import adump
 from adump.analysis.compare.comparison import element_check
-from adump.analysis.compare.error_map import error_map
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model.blocks import box_shape

@@ -1,8 +1,9 @@
 """What a diff finds of one tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from adump.analysis.compare.comparison import Comparison
+from adump.analysis.compare.elements import ElementCheck
 from adump.model.blocks import Shape
 
 
@@ -27,3 +28,5 @@ class TensorResult:
     shape: Shape
     comparison: Comparison
     diagnosis: Diagnosis | None = None
+    # The values of a region, which no dump holds. They are kept for a report, if they are few.
+    evaluated: ElementCheck | None = field(default=None, compare=False, repr=False)

@@ -35,6 +35,7 @@ from adump.model.tensor import Tensor
 _MOST_VISITED = 5000
 _MOST_NAMED = 12  # operators in the description of a region
 _MOST_DIAGNOSED, _MOST_ALIKE_DIAGNOSED = 12, 1
+_KEPT_ELEMENTS = 1 << 22  # of all the faults' evaluated results: 64 MiB for both sides
 _ARGUMENT_TYPES = (float, bool, str)  # those that a description gives; integers are mostly shapes
 
 
@@ -62,6 +63,7 @@ class FaultFinder:
         self._ours, self._theirs = sweep.checker.ours, sweep.checker.theirs
         self._partners, self._paired = partners, set(partners.values())
         self._diagnosed: Counter[Hashable] = Counter()
+        self._room = _KEPT_ELEMENTS
 
     def __call__(self, found: Difference) -> Callable[[bool], None]:
         fault = self._fault(found)
@@ -87,7 +89,8 @@ class FaultFinder:
             op, module = self._miswired(site)
             module = theirs[0].module if theirs else module
         does = _described(ours), _described(theirs)
-        region = causes.LogicDiffers(*does, match.gap.error, found.by_growth)
+        positions = tuple(tuple(other.index for other in ops) for ops in (ours, theirs))
+        region = causes.LogicDiffers(*does, match.gap.error, found.by_growth, positions)
         scope = self._scopes[side].get(op.index)
         group = (side, scope, module) if scope and scope.path else (side, op.index)
         check = self._evidence(found, theirs, (op.type, *does))
@@ -170,7 +173,7 @@ class FaultFinder:
         # A product reads a transposed view, and the user knows the weight as it is stored.
         actual, expected = (side.transpose(tensors[0].order) for side in (actual, expected))
         pair = _pair(tensors[0].label, actual, expected, found.match.tolerance)
-        result = _result(pair, tensors[0])
+        result = self._result(pair, tensors[0])
         cause: causes.Cause = causes.ChangedSourceData(tensors[0].title)
         if name:
             sides = self._ours.source_data, self._theirs.source_data
@@ -194,11 +197,19 @@ class FaultFinder:
             other = self._theirs.program.tensor(match.theirs)
             actual, expected = dtypes.widen(tensor.numpy()), dtypes.widen(other.numpy())
         pair = _pair("region", actual, match.arrangement(expected), match.tolerance)
-        result, op = _result(pair, tensor), None
+        result, op = self._result(pair, tensor), None
         if len(theirs) == 1 and not found.by_growth and self._may_diagnose(kind):
             op, pair = self._as_one_call(theirs[0], actual, expected) or (None, pair)
         diagnosis = self._diagnosis(op, pair, result, kind)
         return Check(Against.REGION, (replace(result, diagnosis=diagnosis),), failed=True)
+
+    def _result(self, pair: TensorPair, recorded: Tensor) -> TensorResult:
+        found = pair.result()
+        comparison = replace(found.comparison, passed=False, smallest_tolerance=None, notes=())
+        if comparison.size <= self._room:
+            self._room -= comparison.size
+            found = replace(found, evaluated=pair.check())
+        return replace(found, dtype=recorded.dtype_name, comparison=comparison)
 
     def _as_one_call(
         self, op: Operator, actual: Array, expected: Array
@@ -273,12 +284,6 @@ def _pair(label: str, actual: Array, expected: Array, tolerance: float) -> Tenso
     rtol = min(max(tolerance, SINGLE), error / 8)
     typical = Summary.of(expected).norm / np.sqrt(expected.size)
     return TensorPair(label, Tensor.of(actual), Tensor.of(expected), Override(rtol, rtol * typical))
-
-
-def _result(pair: TensorPair, recorded: Tensor) -> TensorResult:
-    found = pair.result()
-    comparison = replace(found.comparison, passed=False, smallest_tolerance=None, notes=())
-    return replace(found, dtype=recorded.dtype_name, comparison=comparison)
 
 
 def _single(tensor: Tensor, array: Array) -> Tensor:

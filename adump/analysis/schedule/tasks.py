@@ -1,13 +1,11 @@
 """A diff as small tasks. A task names dumps and operators; its worker reads them itself."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from adump.analysis.compare.results import TensorResult
-from adump.analysis.compare.tensor_pairs import TensorPair
 from adump.analysis.diagnose.diagnosis import History, diagnose
 from adump.analysis.pair.columns import Columns
 from adump.analysis.pair.operators import pair
@@ -20,8 +18,6 @@ from adump.analysis.verdict.facts import Facts, Pairing, Standing, Subject
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import Against, OpResult
 from adump.model import threads
-from adump.model.dump import Dump
-from adump.model.operator import Operator
 from adump.model.records import Status
 
 R = TypeVar("R")
@@ -39,21 +35,6 @@ class Job:
     finder: FactFinder
     actual: Sequence[RankPart]
     expected: Sequence[RankPart]
-
-    @contextlib.contextmanager
-    def reopened(
-        self, result: OpResult, with_pairs: bool
-    ) -> Iterator[tuple[Dump, Operator, list[TensorPair]]]:
-        """An operator's dump, the operator, and if asked the pairs that it was judged on."""
-        ours, theirs = self.parts_of(result)
-        with contextlib.ExitStack() as stack:
-            dump, partner = stack.enter_context(ours.source.reopened()), None
-            op = dump.ops[(result.index or 0) - ours.offset]
-            if theirs and result.expected_index is not None:
-                other = stack.enter_context(theirs.source.reopened())
-                partner = other.ops[result.expected_index - theirs.offset]
-            against = result.against if with_pairs else None
-            yield dump, op, self.finder.pairs(op, partner, against) if against else []
 
     def parts_of(self, result: OpResult) -> tuple[RankPart, RankPart | None]:
         assert result.index is not None

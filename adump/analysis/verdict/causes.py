@@ -74,6 +74,10 @@ class LogicDiffers(Cause, frozen=True):
     expected: str
     error: float
     by_growth: bool  # the region could not be evaluated, so the recorded values were compared
+    positions: tuple[tuple[int, ...], ...] = (
+        (),
+        (),
+    )  # of each side's operators, in its rank's dump
 
     def __str__(self) -> str:
         size = f"by {self.error:.2g}" if self.error < math.inf else "without bound"

@@ -1,0 +1,111 @@
+// The tree of modules, with each one's worst verdict and the most error that it added.
+import { link, state, watch } from "./address.js";
+import { badge, button, byId, fill, h, prose } from "./dom.js";
+import { count, figure, plural } from "./numbers.js";
+import { isIdle, ops, VERDICTS } from "./run.js";
+import { filteredRows, PART_KEYS } from "./selection.js";
+
+const CHILDREN_AT_A_TIME = 100;
+const NO_VERDICT = VERDICTS.length;
+
+/** A path's steps, each with the separator before it. A number stays with its name: "layers.3". */
+export const stepsOf = (path) => path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];
+
+const unfolded = new Map(); // how many children each unfolded path shows
+
+const newNode = (path, name) => ({ path, name, children: new Map(), size: 0, worst: NO_VERDICT, added: null });
+
+function addTo(node, { size, worst, added }) {
+  node.size += size;
+  node.worst = Math.min(node.worst, worst);
+  if (added !== null) node.added = Math.max(node.added ?? 0, added);
+}
+
+function builtTree(rows) {
+  const totals = new Map();
+  for (const row of rows) {
+    if (!totals.has(ops.module[row])) totals.set(ops.module[row], { size: 0, worst: NO_VERDICT, added: null });
+    const worst = isIdle(row) ? NO_VERDICT : VERDICTS.indexOf(ops.verdict[row]);
+    addTo(totals.get(ops.module[row]), { size: 1, worst, added: ops.added[row] });
+  }
+  const root = newNode("", "whole run");
+  for (const [path, total] of totals) {
+    let node = root;
+    addTo(root, total);
+    for (const step of stepsOf(path)) {
+      if (!node.children.has(step)) node.children.set(step, newNode(node.path + step, step.replace(/^[./]+/, "")));
+      addTo((node = node.children.get(step)), total);
+    }
+  }
+  return root;
+}
+
+function unfoldTo(path) {
+  let above = "";
+  for (const step of stepsOf(path)) {
+    if (!unfolded.has(above)) unfolded.set(above, CHILDREN_AT_A_TIME);
+    above += step;
+  }
+}
+
+export function startTree() {
+  if (!ops.module.words.some((path) => path)) return byId("modules").remove();
+  const isBeside = matchMedia("(min-width: 1100px)");
+  (isBeside.onchange = () => (byId("modules").open = isBeside.matches))();
+  let root;
+  const draw = () => {
+    const head = h("div.node.muted", h("span.label", "module"), h("span", "worst"), h("span.number", "added error"));
+    fill(byId("tree"), head, h("ul", treeItem(root, draw)));
+  };
+  unfolded.set("", CHILDREN_AT_A_TIME);
+  if (ops.notable.length) unfoldTo(ops.module[ops.notable[0]]);
+  watch(PART_KEYS, () => {
+    root = builtTree(filteredRows(PART_KEYS));
+    if (!ops.notable.length) unfoldTo(`${largestBranch(root).path}.any`);
+    draw();
+  });
+  watch(["module"], () => {
+    unfoldTo(state.module ?? "");
+    draw();
+  });
+}
+
+/** Down from the root, for as long as one child holds nearly all the operators. */
+function largestBranch(node) {
+  const largest = [...node.children.values()].find((child) => child.size > 0.8 * node.size);
+  return largest ? largestBranch(largest) : node;
+}
+
+function treeItem(node, draw) {
+  const most = unfolded.get(node.path);
+  const show = (number) => {
+    if (number) unfolded.set(node.path, number);
+    else unfolded.delete(node.path);
+    draw();
+  };
+  const fold = h("button.fold", {
+    id: `fold-${node.path}`,
+    type: "button",
+    "aria-expanded": String(Boolean(most)),
+    "aria-label": `Modules inside ${node.name}`,
+    onclick: () => show(most ? 0 : CHILDREN_AT_A_TIME),
+  });
+  const isChosen = (state.module ?? "") === node.path;
+  const attributes = { id: `module-${node.path}`, class: "label", title: plural(node.size, "operator") };
+  const line = h(
+    isChosen ? "div.node.chosen" : "div.node",
+    node.children.size ? fold : h("span.fold"),
+    link({ module: node.path, page: null }, { ...attributes, "aria-current": isChosen && "true" }, prose(node.name)),
+    node.worst < NO_VERDICT && badge(VERDICTS[node.worst]),
+    h("span.number", figure(node.added, 2)),
+  );
+  if (!most) return h("li", line);
+  // In a long list, a module that holds a fault or the chosen one is shown wherever it stands.
+  const isDue = (child) => child.worst <= VERDICTS.indexOf("fault") || unfolded.has(child.path) || child.path === state.module;
+  const children = [...node.children.values()];
+  const shown = [...children.slice(0, most), ...children.slice(most).filter(isDue).slice(0, most)];
+  const left = children.length - shown.length;
+  const more = () => show(most + CHILDREN_AT_A_TIME);
+  const last = left > 0 && h("li", button(`more-${node.path}`, `${count(left)} more`, more));
+  return h("li", line, h("ul", shown.map((child) => treeItem(child, draw)), last));
+}

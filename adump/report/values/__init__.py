@@ -1,0 +1,1 @@
+"""The elements of a tensor beside what they should be, for `adump show` and for the page."""
