@@ -7,6 +7,9 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from adump.report.shortening import clip as clip
+from adump.report.shortening import shorten_names
+
 WIDTH = 100
 _LABEL = 11
 _MOST_FIELDS = 10
@@ -18,14 +21,6 @@ def safe(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def clip(text: str, width: int) -> str:
-    """Shorten text to `width` by cutting out its middle, since names differ most at their ends."""
-    if len(text) <= width:
-        return text
-    head = (width - 2) // 3
-    return f"{text[:head]}..{text[head + 2 - width :]}"
 
 
 def number(value: Any, digits: int = 4) -> str:
@@ -107,11 +102,15 @@ def table(
     cells = [list(header), *([safe(cell) for cell in row] for row in rows)]
     widths = [min(max(len(row[at]) for row in cells), limit) for at, limit in enumerate(most)]
     rest = max(WIDTH - sum(widths) - 2 * len(widths), 12)
+    widths.append(rest)
+    # Only the last column can hold sentences, and it holds names if no cell has a space.
+    is_prose = any(" " in row[-1] for row in cells[1:])
+    named = widths[:-1] if is_prose else widths
+    short = [shorten_names((row[at] for row in cells), width) for at, width in enumerate(named)]
     for row in cells:
-        line = "  ".join(
-            clip(cell, width).ljust(width) for cell, width in zip(row, widths, strict=False)
-        )
-        yield f"{line}  {clip(row[-1], rest)}".rstrip()
+        fitted = [names.get(cell, cell) for cell, names in zip(row, short, strict=False)]
+        fitted += [clip(row[-1], rest)] if is_prose else []
+        yield "  ".join(map(str.ljust, fitted, widths)).rstrip()
 
 
 def table_of_columns(

@@ -190,4 +190,4 @@ def test_a_dump_in_memory_needs_no_file():
         result = adump.diff(dump(3), dump(2), executor=pool)
     assert result.first_fault.diagnosis.text == "scaled by 1.5"
     write_report(result, Path("report.html"), overwrite=False)
-    assert "heat map of error" in Path("report.html").read_text()
+    assert "scaled by 1.5" in Path("report.html").read_text()

@@ -38,7 +38,7 @@ def test_an_explanation_names_the_variable_and_faults_of_one_cause_stay_together
     assert second.diagnosis.like == first.index
     assert [op.diagnosis.variables for op in (first, second)] == [f"input 1 is {n}" for n in NAMES]
     assert f"(input 1 is {NAMES[0]})" in words(cli("diff", "run.h5", "--html", "page.html"))
-    assert NAMES[1] in Path("page.html").read_text()
+    assert NAMES[0] in Path("page.html").read_text()
 
 
 def test_a_changed_weight_is_named(cli):

@@ -2,24 +2,52 @@
 
 import contextlib
 import shutil
+import threading
+
+from adump.report.page import server
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+PATIENCE = 20_000  # milliseconds, so that only a page which is stuck fails
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @contextlib.contextmanager
-def opened(path):
-    """Yield the page, and a list that collects console errors and requests for anything else."""
-    from playwright.sync_api import sync_playwright
+def launched():
+    from playwright.sync_api import expect, sync_playwright
 
-    url, trouble = path.resolve().as_uri(), []
+    expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
-        page = browser.new_page(viewport={"width": 1200, "height": 700}, offline=True)
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", trouble.append)
-        page.on("request", lambda r: r.url.startswith((url, "data:")) or trouble.append(r.url))
-        page.goto(url)
-        yield page, trouble
+        yield browser
         browser.close()
+
+
+def opened(browser, url):
+    """The page, and a list that collects console errors and requests for anything else."""
+    offline, trouble = url.startswith("file:"), []
+    own = url.partition("#")[0] if offline else url.partition("?")[0]
+    page = browser.new_page(viewport={"width": 1280, "height": 1400}, offline=offline)
+    page.set_default_timeout(PATIENCE)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error.stack))
+    page.on("dialog", lambda dialog: trouble.append(dialog.message))
+    page.on("request", lambda r: r.url.startswith((own, "data:", "blob:")) or trouble.append(r.url))
+    page.goto(url)
+    page.wait_for_selector("#shown", state="attached")
+    return page, trouble
+
+
+@contextlib.contextmanager
+def served(result, study=None):
+    """The address of a diff's page, served from a thread of this process."""
+    with (
+        server.listening(0) as listener,
+        server.serving(result, listener, study or (lambda *_: None)) as (running, address),
+    ):
+        thread = threading.Thread(target=running.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield address
+        finally:
+            running.shutdown()
+            thread.join()

@@ -68,7 +68,7 @@ def tensors_data(call: Call) -> Iterator[dict[str, Any]]:
 
 
 def _sides(runs: Runs, call: Call) -> list[list[dict[str, Any]]] | None:
-    """What each run does here: a region's operators, or else the operator and its partner."""
+    """What each run does here: a region's operators, or else two calls that differ."""
     op, partner, found = call
     assert found is not None
     if isinstance(found.cause, LogicDiffers):
@@ -77,7 +77,9 @@ def _sides(runs: Runs, call: Call) -> list[list[dict[str, Any]]] | None:
         )
         return [_region(runs, *side) for side in sides]
     if partner and (found.is_culprit or found.verdict is Verdict.INHERITED):
-        return [[_call(op, None)], [_call(partner, None)]]
+        ours, theirs = _call(op, None), _call(partner, None)
+        if any(ours[key] != theirs[key] for key in ("type", "facts")):
+            return [[ours], [theirs]]
     return None
 
 
@@ -96,6 +98,7 @@ def _region(
 def _call(op: Operator, row: int | None) -> dict[str, Any]:
     """`facts` are short texts, so that the page can mark those which the other side lacks."""
     arguments = (operator_view.named_values({name: value}) for name, value in op.attrs.items())
-    tensors = (f"{tensor.label}: {tensor.signature}" for tensor in (*op.inputs, *op.outputs))
-    facts = [*arguments, *tensors][:_MOST_TENSORS]
+    shapes = (f"{tensor.label}: {list(tensor.shape)}" for tensor in (*op.inputs, *op.outputs))
+    types = ", ".join(dict.fromkeys(tensor.dtype_name for tensor in (*op.inputs, *op.outputs)))
+    facts = [*arguments, *shapes, *filter(None, [types])][:_MOST_TENSORS]
     return {"row": row, "name": clip(op.name, _LONGEST_FIELD), "type": op.type, "facts": facts}

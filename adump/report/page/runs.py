@@ -1,14 +1,17 @@
 """The dumps behind a diff's result, opened again so that a page can read them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from adump.analysis.results import DiffResult
-from adump.analysis.schedule.parts import DumpHandle, RankPart
+from adump.analysis.schedule.parts import RankPart
 from adump.analysis.verdict.results import OpResult
 from adump.model.dump import Dump
 from adump.model.operator import Operator
 from adump.report.values.beside import Call
+
+_MOST_OPEN = 16  # a run may have more ranks than a process may have open files
 
 
 class Runs:
@@ -17,10 +20,11 @@ class Runs:
     def __init__(self, result: DiffResult, stack: contextlib.ExitStack) -> None:
         assert result.job is not None
         self.result, self.job = result, result.job
-        handles = {part.source for part in (*self.job.actual, *self.job.expected)}
-        self._dumps: dict[DumpHandle, Dump] = {
-            handle: stack.enter_context(handle.reopened()) for handle in handles
-        }
+        # These stay open, so that a page goes on working if a new capture replaces their files.
+        handles = list(dict.fromkeys(p.source for p in (*self.job.actual, *self.job.expected)))
+        self._dumps = {one: stack.enter_context(one.reopened()) for one in handles[:_MOST_OPEN]}
+        # A dump that drops out of this cache closes its file once nothing reads it.
+        self._reopened = functools.lru_cache(_MOST_OPEN)(lambda one: one.reopened().__enter__())
         numbered = list(enumerate(result.ops))
         self.rows = {op.index: row for row, op in numbered if op.index is not None}
         self.expected_rows = {
@@ -29,7 +33,8 @@ class Runs:
         self._result_partners = {found.index: found.expected_index for found in result.outputs}
 
     def dump(self, part: RankPart) -> Dump:
-        return self._dumps[part.source]
+        found: Dump = self._dumps.get(part.source) or self._reopened(part.source)
+        return found
 
     def row_of(self, op: OpResult) -> int:
         if op.index is not None:

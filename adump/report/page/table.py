@@ -72,6 +72,7 @@ def _numbers(runs: Runs, links: Sequence[Links]) -> dict[str, Any]:
         "token": [own.token for own in links],
         "rank": [op.rank for op in ops],
         "computes": [int(op.computes) for op in ops],
+        "holdsNan": [int(any(r.comparison.actual_nan for r in op.results)) for op in ops],
         "ratio": [_rounded(op.ratio) for op in ops],
         "relative": [_rounded(error) for error in errors],
         "cosineGap": [_rounded(None if cosine is None else 1 - cosine) for cosine in cosines],

@@ -169,7 +169,7 @@ def _rule(check: ElementCheck, against: Against | None) -> str:
     source = {
         Against.REFERENCE: "Expected is its reference, on its own inputs.",
         Against.DUMP: "Expected is what the other run recorded.",
-        Against.REGION: "These are the values that the two programs were compared by.",
+        Against.REGION: "These are the values that the comparison of the programs used.",
     }[against or Against.DUMP]
     rtol, atol = check.tolerance.rtol, check.tolerance.atol
     if check.bound is not None:

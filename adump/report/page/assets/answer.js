@@ -5,6 +5,7 @@ import { count } from "./numbers.js";
 import { opening } from "./op-links.js";
 import { numberOf, ops, page } from "./run.js";
 
+const LONGEST_TITLE = 140; // characters; a longer opening is set as a paragraph
 const OUTPUTS_IN_SIGHT = 4;
 const VERDICT_OF_STATE = { differs: "fault", "not compared": "unchecked", "rounding only": "inherited" };
 
@@ -16,7 +17,7 @@ export function drawAnswer() {
   byId("answer").className = answer.tone;
   fill(
     byId("answer"),
-    h("h1", h("span.headline", word), " ", prose(answer.opening || first?.title || "")),
+    h(answer.opening.length > LONGEST_TITLE ? "h1.long" : "h1", h("span.headline", word), " ", prose(answer.opening || first?.title || "")),
     fields([...answer.partings, ...answer.nonfinite.map(nonfiniteField)]),
     first && h("section.finding", answer.opening && h("h2", faultTitle(first)), faultBody(first)),
     later.map((fault) => h("details.finding", h("summary", faultTitle(fault)), faultBody(fault))),

@@ -4,13 +4,16 @@ import { chart, chartText, colour, draggedRange, shortened } from "./charts.js";
 import { byId, fill, h, labelled, menu } from "./dom.js";
 import { figure, INFINITE } from "./numbers.js";
 import { opening } from "./op-links.js";
-import { isIdle, numberOf, ops, page, VERDICTS } from "./run.js";
+import { isIdle, numberOf, ops, page } from "./run.js";
 import { FIGURES, FILTER_KEYS, filteredRows } from "./selection.js";
-import { stepsOf } from "./tree.js";
+import { layerTicks } from "./ticks.js";
 
 const MOST_POINTS = 1000; // of one verdict; beyond that, the worst stands for its neighbours
 const TICK_SPACING = 26; // pixels
-const SYMBOLS = { failed: "square", fault: "x", unmatched: "diamond", inherited: "triangle-up", unchecked: "circle-open", match: "circle" };
+const SYMBOLS = { failed: "square", fault: "x", unmatched: "diamond", inherited: "triangle-up", unchecked: "circle-open", match: "circle", nonfinite: "star" };
+
+/** A match that holds NaN is drawn apart from the others. */
+const kindOf = (row) => (ops.verdict[row] === "match" && ops.holdsNan[row] ? "nonfinite" : ops.verdict[row]);
 const AGAINST_WORDS = { reference: "its reference", dump: "the other run", region: "the other program, in float64", poison: "the poison" };
 
 export const againstWords = (against) => AGAINST_WORDS[against];
@@ -76,10 +79,10 @@ function errorScale(rows, key) {
 
 function errorFigure(rows, key, width) {
   const { heights, ticks, range } = errorScale(rows, key);
-  const worst = Object.fromEntries(VERDICTS.map((verdict) => [verdict, new Map()]));
+  const worst = Object.fromEntries(Object.keys(SYMBOLS).map((verdict) => [verdict, new Map()]));
   const firstNonfinite = page.answer.nonfinite.filter(({ row }) => rows.includes(row));
   rows.forEach((row, at) => {
-    const [buckets, bucket] = [worst[ops.verdict[row]], Math.floor((at * MOST_POINTS) / rows.length)];
+    const [buckets, bucket] = [worst[kindOf(row)], Math.floor((at * MOST_POINTS) / rows.length)];
     if (!buckets.has(bucket) || heights[at] > heights[buckets.get(bucket)]) buckets.set(bucket, at);
   });
   const trace = (verdict) => {
@@ -88,7 +91,7 @@ function errorFigure(rows, key, width) {
     return {
       type: "scatter",
       mode: "markers",
-      name: verdict,
+      name: verdict === "nonfinite" ? "match, with NaN" : verdict,
       x: places,
       y: places.map((at) => heights[at]),
       customdata: places.map((at) => rows[at]),
@@ -102,6 +105,7 @@ function errorFigure(rows, key, width) {
   const margin = Math.max(rows.length / 60, 0.5);
   const layout = {
     height: 320,
+    margin: { l: 80, r: 12, t: 8, b: 8 },
     showlegend: true,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "reversed", itemclick: false, itemdoubleclick: false },
     xaxis: {
@@ -109,6 +113,7 @@ function errorFigure(rows, key, width) {
       tickvals: [...names.keys()],
       ticktext: [...names.values()].map((name) => chartText(shortened(name, 22))),
       tickangle: -40,
+      ticklabeloverflow: "allow",
     },
     yaxis: { range, tickvals: [...ticks.keys()], ticktext: [...ticks.values()], fixedrange: true },
     shapes: [
@@ -119,7 +124,7 @@ function errorFigure(rows, key, width) {
       { text: `first ${kind}`, x: rows.indexOf(row), y: 1 - at / 10, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false }
     )),
   };
-  return { traces: VERDICTS.toReversed().filter((verdict) => worst[verdict].size).map(trace), layout };
+  return { traces: Object.keys(SYMBOLS).toReversed().filter((verdict) => worst[verdict].size).map(trace), layout };
 }
 
 function pointText(row, key, width) {
@@ -130,35 +135,4 @@ function pointText(row, key, width) {
     ops[key][row] !== null && `${FIGURES[key]} ${figure(ops[key][row])}${width > 600 ? against : ""}`,
   ];
   return lines.filter((line) => line).map(chartText).join("<br>");
-}
-
-/** Names by place: of the operators if all fit, or else of each layer, where it begins. */
-function layerTicks(rows, most) {
-  const paths = [...new Set(rows.map((row) => ops.module[row]))];
-  const steps = paths.map(stepsOf);
-  let shared = 0;
-  while (steps[0]?.[shared] && steps.every((path) => path[shared] === steps[0][shared])) shared++;
-  const layerOf = new Map(
-    steps.map((path, at) => {
-      const own = path.slice(shared);
-      const numbered = own.findIndex((step) => /(^|[./])\d+$/.test(step));
-      return [paths[at], (numbered < 0 ? own.slice(0, 2) : [own[numbered]]).join("").replace(/^[./]+/, "")];
-    }),
-  );
-  const byLayer = rows.length > most && new Set(layerOf.values()).size > 1;
-  const nameOf = (row) => (byLayer ? layerOf.get(ops.module[row]) : ops.name[row]);
-  const weight = (name) => Number(/\d$/.test(name));
-  const ticks = new Map();
-  let last = -Infinity;
-  rows.forEach((row, at) => {
-    const name = nameOf(row);
-    if (!name || (byLayer && name === ticks.get(last))) return;
-    // Where two names would overlap, a numbered layer takes the place of any other module.
-    if (at - last < rows.length / most) {
-      if (!byLayer || weight(name) <= weight(ticks.get(last))) return;
-      ticks.delete(last);
-    }
-    ticks.set((last = at), name);
-  });
-  return ticks;
 }

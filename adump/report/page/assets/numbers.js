@@ -23,15 +23,16 @@ export function cosine(gap) {
   return gap < 1e-6 ? ">0.999999" : (1 - gap).toFixed(gap < 1e-3 ? 6 : 4);
 }
 
-/** An element's value, in the fewest digits that tell it from every other of its type. */
-export function exactly(value, dtype) {
+/** An element's value, in the fewest digits that tell it from every other of its type, or in `most`. */
+export function exactly(value, dtype, most) {
   if (Array.isArray(value)) {
-    const [real, imaginary] = value.map((part) => exactly(part, dtype));
+    const [real, imaginary] = value.map((part) => exactly(part, dtype, most));
     return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
   }
   if (typeof value === "bigint") return dtype === "bool" ? (value ? "True" : "False") : String(value);
   if (!Number.isFinite(value)) return figure(value);
   if (Object.is(value, -0)) return "-0";
+  if (most) return String(Number(value.toPrecision(most)));
   if (!/float64|complex128/.test(dtype) && Math.fround(value) === value) {
     for (let digits = 1; digits <= 9; digits++) {
       const short = Number(value.toPrecision(digits));

@@ -17,8 +17,12 @@ export const opening = (row, more = {}) => ({
   ...more,
 });
 
-export const verdictBadge = (row) =>
-  isIdle(row) ? h("span.badge.unchecked", { title: "unchecked: it computes nothing" }, "no work") : badge(ops.verdict[row]);
+export const nanBadge = (text = "NaN") => h("span.badge.nonfinite", text);
+
+export function verdictBadge(row) {
+  if (isIdle(row)) return h("span.badge.unchecked", { title: "It computes nothing, so there is nothing to check." }, "unchecked");
+  return [badge(ops.verdict[row]), ops.holdsNan[row] > 0 && [" ", nanBadge()]];
+}
 
 export const opLink = (row) =>
   h("span.op", verdictBadge(row), " ", link(opening(row), {}, prose(`${numberOf(row)}  ${ops.name[row]}`)));

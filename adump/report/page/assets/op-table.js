@@ -2,8 +2,8 @@
 import { go, link, state, watch } from "./address.js";
 import { button, byId, fill, grid, h, labelled, menu, prose } from "./dom.js";
 import { cosine, count, figure } from "./numbers.js";
-import { opening, verdictBadge } from "./op-links.js";
-import { isIdle, ops, page } from "./run.js";
+import { nanBadge, opening, verdictBadge } from "./op-links.js";
+import { ops, page } from "./run.js";
 import { FILTER_KEYS, listedRows, PARTS } from "./selection.js";
 
 const ROWS_PER_PAGE = 50;
@@ -84,12 +84,12 @@ function sortable(key, title, cell) {
 
 function operatorCell(row) {
   const made = page.answer.nonfinite.filter((first) => first.row === row);
-  const isTelling = !isIdle(row) && !ops.detail[row].startsWith("paired by");
+  const isTelling = !ops.detail[row].startsWith("paired by");
   return [
     link(opening(row), { class: "name" }, prose(ops.name[row] || "(no name)")),
     " ",
     h("span.muted", prose(ops.type[row])),
-    made.map(({ kind }) => [" ", h("span.badge.inherited", `first ${kind}`)]),
+    made.map(({ kind }) => [" ", nanBadge(`first ${kind}`)]),
     isTelling && h("div.detail", prose(ops.detail[row])),
   ];
 }

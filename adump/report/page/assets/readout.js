@@ -1,15 +1,19 @@
 // One element in words and figures.
 import { exactly, figure } from "./numbers.js";
 
+const BRIEF_DIGITS = 6;
+
 export const indexText = (index) => `[${index.join(", ")}]`;
 
-/** Labels and texts. Got and expected are exact. */
-export function elementFields(element, tensor) {
-  const got = ["got", exactly(element.got, tensor.dtype)];
-  if (!tensor.hasExpected) return [got];
+/** Labels and texts. Got and expected are exact, or if `isBrief` have just enough digits to differ. */
+export function elementFields(element, tensor, isBrief = false) {
+  const texts = (digits) => [exactly(element.got, tensor.dtype, digits), tensor.hasExpected && exactly(element.expected, tensor.expectedDtype, digits)];
+  const brief = isBrief && texts(BRIEF_DIGITS);
+  const [got, expected] = brief && (brief[0] !== brief[1] || !element.error) ? brief : texts();
+  if (!tensor.hasExpected) return [["got", got]];
   return [
-    got,
-    ["expected", exactly(element.expected, tensor.expectedDtype)],
+    ["got", got],
+    ["expected", expected],
     ["error", figure(element.error)],
     ["bound", figure(element.bound)],
     ["error / bound", figure(element.ratio)],

@@ -50,7 +50,7 @@ function marker({ down, across }, index) {
 }
 
 function tooltip(element, tensor) {
-  const lines = elementFields(element, tensor).map((field) => field.join(" "));
+  const lines = elementFields(element, tensor, true).map((field) => field.join(" "));
   return [`${indexText(element.index)} ${standing(element, tensor)}`, ...lines].join("<br>");
 }
 

@@ -176,7 +176,7 @@ function worstPart(view) {
   if (inBox.length < 2) return null;
   const worst = cells.rows.flat().filter((element) => element).sort(worstFirst).slice(0, WORST_LISTED);
   const pick = (element) => h("button.plain", { id: `worst-${element.flat}`, type: "button", onclick: () => choose(view, element.index) }, indexText(element.index));
-  const columns = elementFields(worst[0], tensor).map(([title], at) => ({ title, kind: "number", cell: (element) => elementFields(element, tensor)[at][1] }));
+  const columns = elementFields(worst[0], tensor).map(([title], at) => ({ title, kind: "number", cell: (element) => elementFields(element, tensor, true)[at][1] }));
   const title = `The ${tensor.against ? "worst" : "largest"} cells of this map`;
   return h("div.scrolls", { id: "worst" }, h("h4", title), grid([{ title: "index", cell: pick }, ...columns], worst));
 }

@@ -2,6 +2,7 @@
 import { link, state, watch } from "./address.js";
 import { badge, button, byId, fill, h, prose } from "./dom.js";
 import { count, figure, plural } from "./numbers.js";
+import { nanBadge } from "./op-links.js";
 import { isIdle, ops, VERDICTS } from "./run.js";
 import { filteredRows, PART_KEYS } from "./selection.js";
 
@@ -13,9 +14,12 @@ export const stepsOf = (path) => path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]
 
 const unfolded = new Map(); // how many children each unfolded path shows
 
-const newNode = (path, name) => ({ path, name, children: new Map(), size: 0, worst: NO_VERDICT, added: null });
+const noTotal = () => ({ size: 0, worst: NO_VERDICT, added: null, holdsNan: false });
 
-function addTo(node, { size, worst, added }) {
+const newNode = (path, name) => ({ path, name, children: new Map(), ...noTotal() });
+
+function addTo(node, { size, worst, added, holdsNan }) {
+  node.holdsNan ||= holdsNan;
   node.size += size;
   node.worst = Math.min(node.worst, worst);
   if (added !== null) node.added = Math.max(node.added ?? 0, added);
@@ -24,9 +28,9 @@ function addTo(node, { size, worst, added }) {
 function builtTree(rows) {
   const totals = new Map();
   for (const row of rows) {
-    if (!totals.has(ops.module[row])) totals.set(ops.module[row], { size: 0, worst: NO_VERDICT, added: null });
+    if (!totals.has(ops.module[row])) totals.set(ops.module[row], noTotal());
     const worst = isIdle(row) ? NO_VERDICT : VERDICTS.indexOf(ops.verdict[row]);
-    addTo(totals.get(ops.module[row]), { size: 1, worst, added: ops.added[row] });
+    addTo(totals.get(ops.module[row]), { size: 1, worst, added: ops.added[row], holdsNan: ops.holdsNan[row] > 0 });
   }
   const root = newNode("", "whole run");
   for (const [path, total] of totals) {
@@ -96,6 +100,7 @@ function treeItem(node, draw) {
     isChosen ? "div.node.chosen" : "div.node",
     node.children.size ? fold : h("span.fold"),
     link({ module: node.path, page: null }, { ...attributes, "aria-current": isChosen && "true" }, prose(node.name)),
+    node.holdsNan && nanBadge(),
     node.worst < NO_VERDICT && badge(VERDICTS[node.worst]),
     h("span.number", figure(node.added, 2)),
   );

@@ -1,0 +1,101 @@
+"""The page's answer to runs that a quick look would get wrong, in both of its forms."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import adump
+from adump.model.records import DeviceInfo, ExceptionInfo
+from adump.report.html import write_report
+from tests.support import browser as browsing
+from tests.support.dumps import normal
+from tests.support.page import element, visit
+from tests.support.stack import operator
+
+X, W = normal(0, 4, 6), normal(1, 6, 5)
+REFERENCES = {"Log": np.log, "Double": lambda x: 2 * x, "Triple": lambda x: 3 * x, "Neg": np.negative, "Mm": np.matmul}  # fmt: skip
+
+
+def dump(*ops):
+    return adump.Dump(Path("run.h5"), "test", list(ops))
+
+
+@pytest.fixture(params=["file", "served"])
+def page_of(request, browser):
+    def opened(*dumps):
+        types = {op.type for op in dumps[0].ops} | {op.type for op in dumps[-1].ops}
+        with np.errstate(invalid="ignore"):
+            result = adump.diff(
+                *dumps, references={t: f for t, f in REFERENCES.items() if t in types}
+            )
+        if request.param == "file":
+            write_report(result, Path("report.html"), True)
+            url = Path("report.html").resolve().as_uri()
+        else:
+            url = closing.enter_context(browsing.served(result))
+        # Precision's view draws no chart, which saves loading the library where none is needed.
+        page, trouble = browsing.opened(browser, f"{url}#view=precision")
+        closing.callback(page.close)
+        logs.append(trouble)
+        return page
+
+    logs = []
+    with contextlib.ExitStack() as closing:
+        yield opened
+    assert not any(logs)
+
+
+def test_a_pass_with_nan_or_with_unchecked_operators_is_not_green(page_of):
+    with np.errstate(invalid="ignore"):
+        logs = np.log(X)
+    doubled = operator("Double", "double", [X], [2 * X])
+    assert page_of(dump(doubled)).get_attribute("#answer", "class") == "good"
+
+    page = page_of(dump(doubled, operator("Unknown", "odd", [X], [X + 1])))
+    assert page.get_attribute("#answer", "class") == "doubtful"
+    assert "1: no reference (1 Unknown)" in page.inner_text("#answer")
+
+    page = page_of(dump(doubled, operator("Log", "log", [X], [logs])))
+    assert page.get_attribute("#answer", "class") == "doubtful"
+    assert page.inner_text(".headline") == "PASS, but with NaN"
+    page.click("#answer a:has-text('the first NaN is made by op 1')")
+    expect(page.locator("#operator-title")).to_have_text("match NaN op 1  log")
+
+
+def test_a_changed_weight_names_its_operator_and_an_exception_its_slots(page_of):
+    def run(weight, **failure):
+        product = operator("Product", "fc", [X, weight], [X @ weight])
+        return dump(product, operator("Launch", "next", [], [X], **failure))
+
+    assert "op 0  fc" in page_of(run(2 * W), run(W)).inner_text("#answer")
+    blocks = (
+        DeviceInfo("args before", 0, 8, b"\7" + bytes(7)),
+        DeviceInfo("args after", 0, 8, bytes(8)),
+    )
+    page = page_of(run(W, exception=ExceptionInfo(return_code=507015), device_infos=blocks))
+    assert "slot 0: 0000000000000007 became 0000000000000000" in page.inner_text("#answer")
+
+
+def test_regions_that_differ_stand_side_by_side_with_their_evaluated_values(page_of):
+    def run(*steps):
+        ops, value = [], X
+        for op_type in steps:
+            result = REFERENCES[op_type](value)
+            ops.append(
+                operator(op_type, f"block/{op_type.lower()}", [value], [result], module="block")
+            )
+            value = result
+        return dump(*ops, operator("Mm", "head/mm", [value, W], [value @ W], module="head"))
+
+    page = page_of(run("Triple"), run("Neg", "Double"))
+    visit(page, op=0, at="1,2")
+    found = element(page, (1, 2))
+    assert (float(found["got"]), float(found["expected"])) == (
+        3 * float(X[1, 2]),
+        -2 * float(X[1, 2]),
+    )
+    cells = page.locator("#sides .sides > div").all_inner_texts()
+    assert [cell.split()[0] for cell in cells] == ["Triple", "Neg", "nothing", "Double"]

@@ -1,0 +1,64 @@
+"""The offline file: what it holds, and how large it gets."""
+
+import base64
+import gzip
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+import adump
+from adump.report.html import write_report
+from adump.report.page import excerpts, table
+from tests.support import stack
+from tests.support.dumps import info, normal, write
+
+
+def data_of(path):
+    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', Path(path).read_text())[1])
+
+
+def test_markup_is_escaped_in_the_page_and_in_notebooks(stack_result):
+    write_report(stack_result, Path("report.html"), False)
+    dump = stack.run(faulty=True)
+    tail = adump.Dump(dump.path, dump.format, dump.ops[stack.LARGE_FAULT :])
+    for text in (Path("report.html").read_text(), tail._repr_html_(), stack_result._repr_html_()):
+        assert "&lt;img src=" in text
+        assert "<img src=" not in text
+    assert f"and {stack.COUNT - 30} more" in dump._repr_html_()
+
+
+def test_a_report_replaces_no_file_and_names_the_command_for_the_rest(cli):
+    write("my run.h5", info("op", [], [normal(0, 4)]))
+    Path("report.html").write_text("mine")
+    words = "diff", "my run.h5", "my run.h5", "--rtol", "0.5", "--strict", "--html", "report.html"
+    assert "already exists" in cli(*words).err
+    assert "already exists" in cli("precision", "my run.h5", "--html", "report.html").err
+    assert Path("report.html").read_text() == "mine"
+    assert cli(*words, "--overwrite").code == 0
+    command = "adump view 'my run.h5' 'my run.h5' --rtol 0.5 --strict"
+    assert data_of("report.html")["commands"]["view"] == command
+
+
+def test_each_part_keeps_to_its_budget_and_the_first_faults_come_first(monkeypatch, verdicts_only):
+    monkeypatch.setattr(excerpts, "VALUES_BUDGET", 100_000)
+    monkeypatch.setattr(excerpts, "DETAILS_BUDGET", 40_000)
+    monkeypatch.setattr(table, "_BUDGET", 30_000)
+    names = [np.random.default_rng(at).bytes(100).hex() for at in range(500)]
+
+    def run(error):
+        outputs = (normal(at, 40, 50) + error * (100 <= at < 160) for at in range(500))
+        ops = [stack.operator("Op", n, [], [y]) for n, y in zip(names, outputs, strict=True)]
+        return adump.Dump(Path("run.h5"), "test", ops)
+
+    write_report(adump.diff(run(1), run(0)), Path("report.html"), False)
+    data = data_of("report.html")
+    assert 50_000 < len(json.dumps(data["values"], separators=(",", ":"))) <= 100_000
+    assert next(iter(data["values"])) == "100|output 0|dump"
+    chunks = data["details"]["chunks"]
+    assert "1" in chunks
+    assert sum(map(len, chunks.values())) <= 40_000
+    assert len(data["table"]) <= 30_000
+    columns = json.loads(gzip.decompress(base64.b64decode(data["table"])))
+    assert len(columns["texts"]["name"]["words"]) == 500
