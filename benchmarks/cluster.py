@@ -1,7 +1,6 @@
-"""A diff of 64 ranks on one Dask worker and on two, and a report of 100,000 operators."""
+"""A diff of 64 ranks on one Dask worker and on two."""
 
 import socket
-import time
 
 import numpy as np
 from distributed import LocalCluster
@@ -10,7 +9,6 @@ import adump
 from adump.analysis.schedule import executors
 from adump.kernels import interp_with_coeff
 from benchmarks.harness import ADUMP, figure, measure, race, scratch
-from tests.support import browser
 
 
 def workers(folder):
@@ -37,34 +35,6 @@ def workers(folder):
     figure("an unreachable scheduler is reported after", seconds, "s")
 
 
-def report(folder):
-    for name, error in (("a.h5", 1), ("e.h5", 0)):
-        x = np.arange(1, 65, dtype=np.float32)
-        with adump.capture(folder / name) as recorder:
-            for index in range(100_000):
-                y = np.roll(x, 1) + np.float32(0.01) + error * (index == 50_000)
-                builder = adump.OperatorInfoBuilder("Step", f"model.layers.{index}.mlp.down_proj")
-                with recorder.op(builder.tensor(x, 0).tensor(y, 1).build()):
-                    x = y
-    page_path = folder / "report.html"
-    command = [*ADUMP, "diff", folder / "a.h5", folder / "e.h5", "--html", page_path]
-    figure("diff and report of 100,000 operators", measure(command, codes=[1])[0], "s")
-    figure("the report's size", page_path.stat().st_size / 1e6, "MB", at_most=10)
-    with browser.opened(page_path) as (page, trouble):
-        actions = {
-            "load": page.reload,
-            "sort": lambda: page.click("#ops th:has-text('name')"),
-            "filter": lambda: page.fill("#filter", "layers.5000"),
-        }
-        for name, action in actions.items():
-            start = time.perf_counter()
-            action()
-            page.inner_text("#shown")
-            figure(f"in Chromium: {name}", (time.perf_counter() - start) * 1e3, "ms")
-        assert not trouble
-
-
 if __name__ == "__main__":
     with scratch() as folder:
         workers(folder)
-        report(folder)

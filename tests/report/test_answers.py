@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect
 
 import adump
 from adump.model.records import DeviceInfo, ExceptionInfo
@@ -16,7 +15,8 @@ from tests.support.page import element, visit
 from tests.support.stack import operator
 
 X, W = normal(0, 4, 6), normal(1, 6, 5)
-REFERENCES = {"Log": np.log, "Double": lambda x: 2 * x, "Triple": lambda x: 3 * x, "Neg": np.negative, "Mm": np.matmul}  # fmt: skip
+REFERENCES = {"Log": np.log, "Neg": np.negative, "Mm": np.matmul}
+REFERENCES |= {"Double": lambda x: 2 * x, "Triple": lambda x: 3 * x}
 
 
 def dump(*ops):
@@ -61,8 +61,8 @@ def test_a_pass_with_nan_or_with_unchecked_operators_is_not_green(page_of):
     page = page_of(dump(doubled, operator("Log", "log", [X], [logs])))
     assert page.get_attribute("#answer", "class") == "doubtful"
     assert page.inner_text(".headline") == "PASS, but with NaN"
-    page.click("#answer a:has-text('the first NaN is made by op 1')")
-    expect(page.locator("#operator-title")).to_have_text("match NaN op 1  log")
+    assert "op=1" in page.get_attribute("#answer a:has-text('NaN is made by op 1')", "href")
+    assert page.text_content("#table tbody tr >> nth=0").startswith("1match NaNlog")
 
 
 def test_a_changed_weight_names_its_operator_and_an_exception_its_slots(page_of):

@@ -125,9 +125,7 @@ def test_the_chart_names_the_layers_follows_the_filter_and_opens_an_operator(pag
     points = page.locator("#error-chart .scatterlayer .point")
     visit(page, module="model", rank=0, step=1)
     expect(points).to_have_count(2 * stack.LAYERS)
-    expect(page.locator("#error-chart .xtick >> nth=20")).to_have_text(
-        "layers.10.attention/mix"[-21:].rjust(22, "…")
-    )
+    expect(page.locator("#error-chart .xtick >> nth=20")).to_have_text("…yers.10.attention/mix")
     visit(page, module="model", rank=0)
     expect(points).to_have_count(4 * stack.LAYERS)
     assert page.locator("#error-chart .xtick").all_text_contents()[:3] == [
@@ -156,11 +154,12 @@ def test_the_table_starts_at_what_matters_and_is_filtered_and_sorted(page):
     assert sorted(shown(3)) == [21, 45, 47]
     page.click("#filter-inherited")
     assert shown(2) == [45, 47]
-    for sort, title, sign in (("ratio", "error / bound", -1), ("relative", "relative error", -1), ("cosineGap", "cosine", 1)):  # fmt: skip
+    orders = {"ratio": "error / bound", "relative": "relative error", "cosineGap": "cosine"}
+    for sort, title in orders.items():
         visit(page, index="43-48")
         page.select_option("#sort", sort)
-        figures = [sign * float(cell) for cell in column(page, title)]
-        assert figures == sorted(figures)
+        figures = [float(cell) for cell in column(page, title)]
+        assert figures == sorted(figures, reverse=title != "cosine")
         assert len(set(figures)) > 3
 
 

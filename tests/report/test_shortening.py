@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from adump.report.shortening import shorten_names
 from tests.support.dumps import info, write
 
+MODULES = "post_attention_layernorm", "input_layernorm", "self_attn.q_proj", "self_attn.k_proj"
 NAMES = [
     f"language_model.model.layers.{layer}.{module}/{op}"
     for layer in (1, 10, 11)
-    for module in ("post_attention_layernorm", "input_layernorm", "self_attn.q_proj", "self_attn.k_proj")
+    for module in MODULES
     for op in ("mul", "add")
-]  # fmt: skip
+]
 
 
 def test_a_listing_keeps_each_layer_and_tells_all_names_apart(cli):

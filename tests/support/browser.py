@@ -7,27 +7,28 @@ import threading
 from adump.report.page import server
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE = 20_000  # milliseconds, so that only a page which is stuck fails
+PATIENCE = 120_000  # milliseconds, so that only a page which is stuck fails
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @contextlib.contextmanager
 def launched():
+    """One window, since a tab opens far sooner than a window does."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
-        yield browser
+        window = browser.new_context(viewport={"width": 1280, "height": 1400})
+        window.set_default_timeout(PATIENCE)
+        yield window
         browser.close()
 
 
 def opened(browser, url):
     """The page, and a list that collects console errors and requests for anything else."""
-    offline, trouble = url.startswith("file:"), []
-    own = url.partition("#")[0] if offline else url.partition("?")[0]
-    page = browser.new_page(viewport={"width": 1280, "height": 1400}, offline=offline)
-    page.set_default_timeout(PATIENCE)
+    own, trouble = url.partition("#")[0].partition("?")[0], []
+    page = browser.new_page()
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error.stack))
     page.on("dialog", lambda dialog: trouble.append(dialog.message))

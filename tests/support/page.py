@@ -26,8 +26,8 @@ def element(page, index):
     """What the page says of the chosen element, once that is `index`."""
     text = ", ".join(map(str, index))
     page.wait_for_selector(f"#values[aria-busy=false] #element-index[value='{text}']")
-    read = "all => Object.fromEntries(all.map(one => [one.dataset.field ?? 'standing', one.textContent]))"
-    return page.eval_on_selector_all("#element output, #element .badge", read)
+    read = "all => all.map(one => [one.dataset.field ?? 'standing', one.textContent])"
+    return dict(page.eval_on_selector_all("#element output, #element .badge", read))
 
 
 def _chart(page, name):

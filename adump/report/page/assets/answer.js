@@ -7,7 +7,11 @@ import { numberOf, ops, page } from "./run.js";
 
 const LONGEST_TITLE = 140; // characters; a longer opening is set as a paragraph
 const OUTPUTS_IN_SIGHT = 4;
-const VERDICT_OF_STATE = { differs: "fault", "not compared": "unchecked", "rounding only": "inherited" };
+const VERDICT_OF_STATE = {
+  differs: "fault",
+  "not compared": "unchecked",
+  "rounding only": "inherited",
+};
 
 export function drawAnswer() {
   const { answer } = page;
@@ -17,13 +21,24 @@ export function drawAnswer() {
   byId("answer").className = answer.tone;
   fill(
     byId("answer"),
-    h(answer.opening.length > LONGEST_TITLE ? "h1.long" : "h1", h("span.headline", word), " ", prose(answer.opening || first?.title || "")),
+    h(
+      answer.opening.length > LONGEST_TITLE ? "h1.long" : "h1",
+      h("span.headline", word),
+      " ",
+      prose(answer.opening || first?.title || ""),
+    ),
     fields([...answer.partings, ...answer.nonfinite.map(nonfiniteField)]),
     first && h("section.finding", answer.opening && h("h2", faultTitle(first)), faultBody(first)),
     later.map((fault) => h("details.finding", h("summary", faultTitle(fault)), faultBody(fault))),
-    answer.moreFaults > 0 && h("p", `${count(answer.moreFaults)} more are at the top of the table.`),
+    answer.moreFaults > 0 &&
+      h("p", `${count(answer.moreFaults)} more are at the top of the table.`),
     outputsPart(answer),
-    h("p.summary", h("b", answer.summary), prose(` in ${answer.actual}`), answer.expected && prose(`, against ${answer.expected}`)),
+    h(
+      "p.summary",
+      h("b", answer.summary),
+      prose(` in ${answer.actual}`),
+      answer.expected && prose(`, against ${answer.expected}`),
+    ),
     fields([...answer.remarks, page.ranking && ["precision", page.ranking.headline]]),
   );
 }

@@ -10,14 +10,29 @@ export function colouringsOf(tensor) {
   const isComplex = tensor.dtype.startsWith("complex");
   const sides = tensor.hasExpected ? ["got", "expected"] : ["got"];
   const found = {};
-  if (tensor.against) found.ratio = { title: tensor.hasExpected ? "error / bound" : "never written", paint: paintRatio };
-  if (tensor.hasExpected) found.error = { title: "error", paint: paintValues((element) => element.error) };
+  if (tensor.against)
+    found.ratio = {
+      title: tensor.hasExpected ? "error / bound" : "never written",
+      paint: paintRatio,
+    };
+  if (tensor.hasExpected)
+    found.error = { title: "error", paint: paintValues((element) => element.error) };
   for (const side of sides) {
-    const real = (name) => (element) => (isComplex ? magnitude(element[name]) : Number(element[name]));
-    found[side] = { title: isComplex ? `magnitude of ${side}` : side, paint: paintValues(real(side), sides.map(real)), side };
+    const real = (name) => (element) =>
+      isComplex ? magnitude(element[name]) : Number(element[name]);
+    found[side] = {
+      title: isComplex ? `magnitude of ${side}` : side,
+      paint: paintValues(real(side), sides.map(real)),
+      side,
+    };
     if (isComplex) {
-      const phase = (element) => Math.atan2(element[side][1] ?? 0, element[side][0] ?? element[side]);
-      found[`${side}Phase`] = { title: `phase of ${side}`, paint: paintValues(phase, [() => Math.PI, () => -Math.PI]), side };
+      const phase = (element) =>
+        Math.atan2(element[side][1] ?? 0, element[side][0] ?? element[side]);
+      found[`${side}Phase`] = {
+        title: `phase of ${side}`,
+        paint: paintValues(phase, [() => Math.PI, () => -Math.PI]),
+        side,
+      };
     }
   }
   return found;
@@ -34,7 +49,12 @@ function paintRatio(elements) {
   return {
     level,
     value: ({ ratio }) => ratio,
-    scale: [[0, colour("map-zero")], [0.5, colour("map-within")], [0.5, colour("map-outside")], [1, colour("map-worst")]],
+    scale: [
+      [0, colour("map-zero")],
+      [0.5, colour("map-within")],
+      [0.5, colour("map-outside")],
+      [1, colour("map-worst")],
+    ],
     marks: ["0", "bound", figure(10 ** top)],
   };
 }
@@ -50,7 +70,16 @@ function paintValues(value, alike = [value]) {
     return {
       value,
       level: (element) => (isSigned ? (share(element) + 1) / 2 : share(element)),
-      scale: isSigned ? [[0, low], [0.5, zero], [1, high]] : [[0, zero], [1, high]],
+      scale: isSigned
+        ? [
+            [0, low],
+            [0.5, zero],
+            [1, high],
+          ]
+        : [
+            [0, zero],
+            [1, high],
+          ],
       marks: (isSigned ? [-top, 0, top] : [0, top]).map((mark) => figure(mark)),
     };
   };

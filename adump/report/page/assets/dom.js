@@ -12,7 +12,8 @@ export function h(name, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [key, value] of Object.entries(attributes)) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
-    else if (value !== false && value != null) element.setAttribute(key, value === true ? "" : value);
+    else if (value !== false && value != null)
+      element.setAttribute(key, value === true ? "" : value);
   }
   return fill(element, children);
 }
@@ -32,7 +33,9 @@ export function prose(text) {
     .map((word) => {
       if (word.length <= LONGEST_UNBROKEN) return unbroken(word);
       const parts = word.split(/(?<=[/,;=]|\D\.|\.(?=\D))/);
-      const pieces = parts.flatMap((part) => (part.length > LONGEST_UNBROKEN ? part.split(/(?<=_)/) : part));
+      const pieces = parts.flatMap((part) =>
+        part.length > LONGEST_UNBROKEN ? part.split(/(?<=_)/) : part,
+      );
       return pieces.map((piece, at) => [at > 0 && h("wbr"), unbroken(piece)]);
     });
 }
@@ -43,10 +46,15 @@ function unbroken(word) {
 
 /** Labels and values, as the terminal prints them. A value is text, or elements. */
 export function fields(entries) {
-  const rows = entries.filter((entry) => entry).map(([label, value]) => [
-    h("dt", label),
-    h(label === "looks like" ? "dd.strong" : "dd", typeof value === "string" ? prose(value) : value),
-  ]);
+  const rows = entries
+    .filter((entry) => entry)
+    .map(([label, value]) => [
+      h("dt", label),
+      h(
+        label === "looks like" ? "dd.strong" : "dd",
+        typeof value === "string" ? prose(value) : value,
+      ),
+    ]);
   return rows.length > 0 && h("dl", rows);
 }
 
@@ -59,7 +67,10 @@ export function command(line) {
   const code = h("code", prose(line));
   const copy = async (event) => {
     getSelection().selectAllChildren(code);
-    await navigator.clipboard?.writeText(line).then(() => (event.target.textContent = "Copied"), () => {});
+    await navigator.clipboard?.writeText(line).then(
+      () => (event.target.textContent = "Copied"),
+      () => {},
+    );
   };
   return h("span.command", code, h("button.small", { type: "button", onclick: copy }, "Copy"));
 }
@@ -90,7 +101,9 @@ export function grid(columns, items, rowAttributes = () => ({})) {
     h(`th${kind(column)}`, { scope: "col", ...column.attributes }, column.header ?? column.title),
   );
   const row = (item) =>
-    columns.map((column) => h(`td${kind(column)}`, { "data-title": column.title }, column.cell(item)));
+    columns.map((column) =>
+      h(`td${kind(column)}`, { "data-title": column.title }, column.cell(item)),
+    );
   const body = items.map((item) => h("tr", rowAttributes(item), row(item)));
   return h("table", h("thead", h("tr", head)), h("tbody", body));
 }

@@ -4,22 +4,40 @@ import { summed, unpackNumbers } from "./packing.js";
 export class Elements {
   /** From `packed_elements` in tensors.py, and the tensor's description. */
   static async unpack(packed, about) {
-    const entries = Object.entries(packed).map(async ([name, column]) => [name, await unpackNumbers(column)]);
+    const entries = Object.entries(packed).map(async ([name, column]) => [
+      name,
+      await unpackNumbers(column),
+    ]);
     return new Elements(Object.fromEntries(await Promise.all(entries)), about);
   }
 
   constructor(columns, { shape, exact, grid }) {
     Object.assign(this, { shape, exact, grid });
     const value = (name, at) =>
-      columns[`${name}Imaginary`] ? [columns[name][at], columns[`${name}Imaginary`][at]] : columns[name]?.[at];
+      columns[`${name}Imaginary`]
+        ? [columns[name][at], columns[`${name}Imaginary`][at]]
+        : columns[name]?.[at];
     this.all = Array.from(summed(columns.index), (flat, at) => {
       const [got, outside] = [value("got", at), Boolean(columns.outside[at])];
       const [error, bound] = [columns.error?.[at], columns.bound?.[at]];
       const quotient = error / bound;
       const ratio = Number.isNaN(quotient) ? (outside ? Infinity : 0) : quotient;
-      const nonfinite = [got].flat().some((part) => typeof part === "number" && !Number.isFinite(part));
+      const nonfinite = [got]
+        .flat()
+        .some((part) => typeof part === "number" && !Number.isFinite(part));
       const size = error === undefined ? magnitude(got) : exact ? error : ratio;
-      return { flat, index: this.indexOf(flat), got, expected: value("expected", at), error, bound, ratio, outside, nonfinite, size };
+      return {
+        flat,
+        index: this.indexOf(flat),
+        got,
+        expected: value("expected", at),
+        error,
+        bound,
+        ratio,
+        outside,
+        nonfinite,
+        size,
+      };
     });
   }
 
@@ -33,7 +51,9 @@ export class Elements {
   }
 
   within(box) {
-    return this.all.filter(({ index }) => box.every(([start, stop], axis) => start <= index[axis] && index[axis] < stop));
+    return this.all.filter(({ index }) =>
+      box.every(([start, stop], axis) => start <= index[axis] && index[axis] < stop),
+    );
   }
 
   /** The worst element of each cell, row by row, with the cells' edges. They are those of cells.py. */
@@ -42,8 +62,16 @@ export class Elements {
       const [start, stop] = axis === null ? [0, 1] : box[axis];
       const step = Math.ceil((stop - start) / this.grid[at]);
       const count = Math.ceil((stop - start) / step);
-      const edges = Array.from({ length: count + 1 }, (_, cell) => Math.min(start + cell * step, stop) - 0.5);
-      return { step, count, edges, cellOf: (index) => (axis === null ? 0 : Math.floor((index[axis] - start) / step)) };
+      const edges = Array.from(
+        { length: count + 1 },
+        (_, cell) => Math.min(start + cell * step, stop) - 0.5,
+      );
+      return {
+        step,
+        count,
+        edges,
+        cellOf: (index) => (axis === null ? 0 : Math.floor((index[axis] - start) / step)),
+      };
     });
     const rows = Array.from({ length: down.count }, () => Array(across.count).fill(null));
     for (const element of this.within(box)) {
@@ -54,6 +82,8 @@ export class Elements {
   }
 }
 
-export const magnitude = (value) => (Array.isArray(value) ? Math.hypot(...value) : Math.abs(Number(value)));
+export const magnitude = (value) =>
+  Array.isArray(value) ? Math.hypot(...value) : Math.abs(Number(value));
 
-export const worstFirst = (a, b) => b.outside - a.outside || b.nonfinite - a.nonfinite || b.size - a.size || a.flat - b.flat;
+export const worstFirst = (a, b) =>
+  b.outside - a.outside || b.nonfinite - a.nonfinite || b.size - a.size || a.flat - b.flat;

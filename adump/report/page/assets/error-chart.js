@@ -10,11 +10,25 @@ import { layerTicks } from "./ticks.js";
 
 const MOST_POINTS = 1000; // of one verdict; beyond that, the worst stands for its neighbours
 const TICK_SPACING = 26; // pixels
-const SYMBOLS = { failed: "square", fault: "x", unmatched: "diamond", inherited: "triangle-up", unchecked: "circle-open", match: "circle", nonfinite: "star" };
+const SYMBOLS = {
+  failed: "square",
+  fault: "x",
+  unmatched: "diamond",
+  inherited: "triangle-up",
+  unchecked: "circle-open",
+  match: "circle",
+  nonfinite: "star",
+};
 
 /** A match that holds NaN is drawn apart from the others. */
-const kindOf = (row) => (ops.verdict[row] === "match" && ops.holdsNan[row] ? "nonfinite" : ops.verdict[row]);
-const AGAINST_WORDS = { reference: "its reference", dump: "the other run", region: "the other program, in float64", poison: "the poison" };
+const kindOf = (row) =>
+  ops.verdict[row] === "match" && ops.holdsNan[row] ? "nonfinite" : ops.verdict[row];
+const AGAINST_WORDS = {
+  reference: "its reference",
+  dump: "the other run",
+  region: "the other program, in float64",
+  poison: "the poison",
+};
 
 export const againstWords = (against) => AGAINST_WORDS[against];
 
@@ -34,9 +48,16 @@ export function startErrorChart() {
     const working = filtered.filter((row) => !isIdle(row));
     rows = working.length ? working : filtered;
     canvas.hidden = !rows.length;
-    canvas.setAttribute("aria-label", `${FIGURES[key]} of each operator; the table below has the same figures`);
+    canvas.setAttribute(
+      "aria-label",
+      `${FIGURES[key]} of each operator; the table below has the same figures`,
+    );
     const figures = menu("chart-figure", Object.entries(FIGURES), key, (chart) => go({ chart }));
-    fill(head, labelled("Through the run", figures), h("span.push.muted", "Click a point to open it. Drag to narrow the filter."));
+    fill(
+      head,
+      labelled("Through the run", figures),
+      h("span.push.muted", "Click a point to open it. Drag to narrow the filter."),
+    );
     draw((width) => errorFigure(rows, key, width));
   });
 }
@@ -57,7 +78,8 @@ function errorScale(rows, key) {
     low = Math.min(low, Math.floor(Math.log10(values[row])));
     high = Math.max(high, Math.ceil(Math.log10(values[row])));
   }
-  [low, high] = low > high ? [-1, 0] : [Math.max(low, -16), Math.min(Math.max(high, low + 1, -15), 16)];
+  [low, high] =
+    low > high ? [-1, 0] : [Math.max(low, -16), Math.min(Math.max(high, low + 1, -15), 16)];
   const step = Math.ceil((high - low) / 5);
   const rim = Math.max((high - low) / 5, 0.4);
   const ticks = new Map();
@@ -67,10 +89,13 @@ function errorScale(rows, key) {
   const edge = (place, word) => (ticks.set(place, word), place);
   const height = (row) => {
     // Something went wrong that has no size, such as an exception. It belongs at the top.
-    if (values[row] === null && /fa(ult|iled)/.test(ops.verdict[row])) return edge(high + rim, "unbounded");
+    if (values[row] === null && /fa(ult|iled)/.test(ops.verdict[row]))
+      return edge(high + rim, "unbounded");
     if (values[row] === null) return edge(low - 2 * rim, "no figure");
     if (values[row] >= INFINITE) return edge(high + rim, "unbounded");
-    return values[row] ? Math.min(Math.max(Math.log10(values[row]), low), high) : edge(low - rim, "zero");
+    return values[row]
+      ? Math.min(Math.max(Math.log10(values[row]), low), high)
+      : edge(low - rim, "zero");
   };
   const heights = rows.map(height);
   const places = [low, high, ...ticks.keys()];
@@ -101,13 +126,24 @@ function errorFigure(rows, key, width) {
     };
   };
   const names = layerTicks(rows, Math.max(Math.floor((width - 90) / TICK_SPACING), 2));
-  const dashes = (name) => ({ type: "line", line: { color: colour(name), width: 1, dash: "dash" } });
+  const dashes = (name) => ({
+    type: "line",
+    line: { color: colour(name), width: 1, dash: "dash" },
+  });
   const margin = Math.max(rows.length / 60, 0.5);
   const layout = {
     height: 320,
     margin: { l: 80, r: 12, t: 8, b: 8 },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "reversed", itemclick: false, itemdoubleclick: false },
+    legend: {
+      orientation: "h",
+      x: 0,
+      y: 1,
+      yanchor: "bottom",
+      traceorder: "reversed",
+      itemclick: false,
+      itemdoubleclick: false,
+    },
     xaxis: {
       range: [-margin, rows.length - 1 + margin],
       tickvals: [...names.keys()],
@@ -117,14 +153,35 @@ function errorFigure(rows, key, width) {
     },
     yaxis: { range, tickvals: [...ticks.keys()], ticktext: [...ticks.values()], fixedrange: true },
     shapes: [
-      ...(key === "ratio" ? [{ ...dashes("muted"), xref: "paper", x0: 0, x1: 1, y0: 0, y1: 0 }] : []),
-      ...firstNonfinite.map(({ row }) => ({ ...dashes("nonfinite"), yref: "paper", x0: rows.indexOf(row), x1: rows.indexOf(row), y0: 0, y1: 1 })),
+      ...(key === "ratio"
+        ? [{ ...dashes("muted"), xref: "paper", x0: 0, x1: 1, y0: 0, y1: 0 }]
+        : []),
+      ...firstNonfinite.map(({ row }) => ({
+        ...dashes("nonfinite"),
+        yref: "paper",
+        x0: rows.indexOf(row),
+        x1: rows.indexOf(row),
+        y0: 0,
+        y1: 1,
+      })),
     ],
-    annotations: firstNonfinite.map(({ row, kind }, at) => (
-      { text: `first ${kind}`, x: rows.indexOf(row), y: 1 - at / 10, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false }
-    )),
+    annotations: firstNonfinite.map(({ row, kind }, at) => ({
+      text: `first ${kind}`,
+      x: rows.indexOf(row),
+      y: 1 - at / 10,
+      yref: "paper",
+      xanchor: "left",
+      yanchor: "top",
+      showarrow: false,
+    })),
   };
-  return { traces: Object.keys(SYMBOLS).toReversed().filter((verdict) => worst[verdict].size).map(trace), layout };
+  return {
+    traces: Object.keys(SYMBOLS)
+      .toReversed()
+      .filter((verdict) => worst[verdict].size)
+      .map(trace),
+    layout,
+  };
 }
 
 function pointText(row, key, width) {
@@ -132,7 +189,11 @@ function pointText(row, key, width) {
   const lines = [
     `${numberOf(row)}: ${ops.verdict[row]}`,
     shortened(ops.name[row], Math.floor(width / 10)),
-    ops[key][row] !== null && `${FIGURES[key]} ${figure(ops[key][row])}${width > 600 ? against : ""}`,
+    ops[key][row] !== null &&
+      `${FIGURES[key]} ${figure(ops[key][row])}${width > 600 ? against : ""}`,
   ];
-  return lines.filter((line) => line).map(chartText).join("<br>");
+  return lines
+    .filter((line) => line)
+    .map(chartText)
+    .join("<br>");
 }

@@ -26,7 +26,8 @@ export function startFilterBar() {
       PARTS.map(partMenu),
       h("div.chips", { role: "group", "aria-label": "Verdicts" }, verdictChips()),
       button("filter-clear", "Clear the filter", clear, !isFiltered),
-      isWrong && h("p.wrong", { role: "alert" }, "An index is a number or a range, such as 3, 10-20."),
+      isWrong &&
+        h("p.wrong", { role: "alert" }, "An index is a number or a range, such as 3, 10-20."),
     );
   });
 }
@@ -42,7 +43,13 @@ function textBox(key, title, placeholder) {
     clearTimeout(timer);
     timer = setTimeout(apply, TYPING_PAUSE);
   };
-  const attributes = { id: `filter-${key}`, type: "search", placeholder, autocomplete: "off", spellcheck: "false" };
+  const attributes = {
+    id: `filter-${key}`,
+    type: "search",
+    placeholder,
+    autocomplete: "off",
+    spellcheck: "false",
+  };
   const input = h("input", { ...attributes, oninput, onblur: () => (isTyping = false) });
   watch([key], () => {
     if (input.value === (state[key] ?? "")) return;
@@ -61,14 +68,22 @@ function partMenu({ key, title, values }) {
 /** Each counts the operators that the rest of the filter lets through. */
 function verdictChips() {
   const counts = Object.fromEntries(VERDICTS.map((verdict) => [verdict, 0]));
-  for (const row of filteredRows(FILTER_KEYS.filter((key) => key !== "verdict"))) counts[ops.verdict[row]]++;
+  for (const row of filteredRows(FILTER_KEYS.filter((key) => key !== "verdict")))
+    counts[ops.verdict[row]]++;
   const chosen = state.verdict?.split(",") ?? [];
-  const offered = VERDICTS.filter((verdict) => ops.verdict.words.includes(verdict) || chosen.includes(verdict));
+  const offered = VERDICTS.filter(
+    (verdict) => ops.verdict.words.includes(verdict) || chosen.includes(verdict),
+  );
   return offered.map((verdict) => {
     const isChosen = chosen.includes(verdict);
     const next = isChosen ? chosen.filter((other) => other !== verdict) : [...chosen, verdict];
     const onclick = () => go({ verdict: next.join(","), page: null });
-    const attributes = { id: `filter-${verdict}`, type: "button", "aria-pressed": String(isChosen), onclick };
+    const attributes = {
+      id: `filter-${verdict}`,
+      type: "button",
+      "aria-pressed": String(isChosen),
+      onclick,
+    };
     return h(`button.chip.${verdict}`, attributes, `${count(counts[verdict])} ${verdict}`);
   });
 }

@@ -14,7 +14,8 @@ import { startTree } from "./tree.js";
 drawAnswer();
 watch(["view"], () => {
   const chosen = state.view ?? (page.ranking ? "precision" : "operators");
-  const tab = (view, text) => link({ view }, { id: `view-${view}`, "aria-current": view === chosen && "page" }, text);
+  const tab = (view, text) =>
+    link({ view }, { id: `view-${view}`, "aria-current": view === chosen && "page" }, text);
   fill(byId("views"), tab("operators", "Operators"), tab("precision", "Precision"));
   byId("operators").hidden = chosen === "precision";
   byId("ranking").hidden = chosen !== "precision";

@@ -13,7 +13,9 @@ export function figure(value, digits = 3) {
   if (Math.abs(value) >= INFINITE) return value > 0 ? "inf" : "-inf";
   const rounded = Number(value.toPrecision(digits));
   const size = Math.abs(rounded);
-  return size && (size < 1e-3 || size >= 10 ** (digits + 1)) ? rounded.toExponential() : String(rounded);
+  return size && (size < 1e-3 || size >= 10 ** (digits + 1))
+    ? rounded.toExponential()
+    : String(rounded);
 }
 
 /** A cosine from its distance to 1. Only a true 1 reads as 1. */
@@ -29,7 +31,8 @@ export function exactly(value, dtype, most) {
     const [real, imaginary] = value.map((part) => exactly(part, dtype, most));
     return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
   }
-  if (typeof value === "bigint") return dtype === "bool" ? (value ? "True" : "False") : String(value);
+  if (typeof value === "bigint")
+    return dtype === "bool" ? (value ? "True" : "False") : String(value);
   if (!Number.isFinite(value)) return figure(value);
   if (Object.is(value, -0)) return "-0";
   if (most) return String(Number(value.toPrecision(most)));

@@ -20,12 +20,22 @@ export const opening = (row, more = {}) => ({
 export const nanBadge = (text = "NaN") => h("span.badge.nonfinite", text);
 
 export function verdictBadge(row) {
-  if (isIdle(row)) return h("span.badge.unchecked", { title: "It computes nothing, so there is nothing to check." }, "unchecked");
+  if (isIdle(row))
+    return h(
+      "span.badge.unchecked",
+      { title: "It computes nothing, so there is nothing to check." },
+      "unchecked",
+    );
   return [badge(ops.verdict[row]), ops.holdsNan[row] > 0 && [" ", nanBadge()]];
 }
 
 export const opLink = (row) =>
-  h("span.op", verdictBadge(row), " ", link(opening(row), {}, prose(`${numberOf(row)}  ${ops.name[row]}`)));
+  h(
+    "span.op",
+    verdictBadge(row),
+    " ",
+    link(opening(row), {}, prose(`${numberOf(row)}  ${ops.name[row]}`)),
+  );
 
 export function opLinks(rows) {
   const lines = rows.slice(0, MOST_LINKS).map((row) => h("div", opLink(row)));

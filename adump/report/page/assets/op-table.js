@@ -36,8 +36,14 @@ function drawTable() {
       button(`previous-${place}`, "Previous", () => turn(current - 1), current === 1),
       button(`next-${place}`, "Next", () => turn(current + 1), current === pages),
     ];
-  const order = menu("sort", ORDERS, state.sort?.replace(/^-/, ""), (sort) => go({ sort, page: null }));
-  const status = h("span.push", { id: "shown", role: "status" }, rows.length ? range : "No operator fits the filter");
+  const order = menu("sort", ORDERS, state.sort?.replace(/^-/, ""), (sort) =>
+    go({ sort, page: null }),
+  );
+  const status = h(
+    "span.push",
+    { id: "shown", role: "status" },
+    rows.length ? range : "No operator fits the filter",
+  );
   fill(
     byId("table"),
     h("div.controls", labelled("Sort by", order), status, pager("top")),
@@ -47,7 +53,8 @@ function drawTable() {
 }
 
 function clickableRow(row) {
-  const onclick = (event) => event.target.closest("a") || String(getSelection()) || go(opening(row));
+  const onclick = (event) =>
+    event.target.closest("a") || String(getSelection()) || go(opening(row));
   return { class: "opens", onclick };
 }
 

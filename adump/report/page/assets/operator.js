@@ -18,7 +18,10 @@ export function startOperator() {
   const dialog = byId("operator");
   // The event also follows our own close(), by which time another operator may be open.
   dialog.addEventListener("close", () => dialog.open || closeOperator());
-  dialog.addEventListener("pointerdown", (event) => event.target === dialog && event.offsetX < 0 && closeOperator());
+  dialog.addEventListener(
+    "pointerdown",
+    (event) => event.target === dialog && event.offsetX < 0 && closeOperator(),
+  );
   watch(["op"], () => drawOperator(dialog));
   startTensorView();
 }
@@ -29,23 +32,46 @@ async function drawOperator(dialog) {
   if (key === undefined) return dialog.close();
   const row = rowOf(key);
   const body = h("div.body");
-  const title = row === undefined ? `No operator ${key}` : [verdictBadge(row), " ", prose(`${numberOf(row)}  ${ops.name[row]}`)];
+  const title =
+    row === undefined
+      ? `No operator ${key}`
+      : [verdictBadge(row), " ", prose(`${numberOf(row)}  ${ops.name[row]}`)];
   const focused = dialog.contains(document.activeElement) && document.activeElement.id;
-  fill(dialog, h("header", h("h2", { id: "operator-title", tabindex: -1 }, title), h("div.controls", stepButtons(row))), body);
+  fill(
+    dialog,
+    h(
+      "header",
+      h("h2", { id: "operator-title", tabindex: -1 }, title),
+      h("div.controls", stepButtons(row)),
+    ),
+    body,
+  );
   if (!dialog.open) dialog.showModal();
   byId(/^operator-/.test(focused) ? focused : "operator-title").focus();
   dialog.scrollTop = 0;
-  if (row === undefined) return fill(body, notice("This report has no such operator. The link may be for another run."));
+  if (row === undefined)
+    return fill(body, notice("This report has no such operator. The link may be for another run."));
   const found = await detailsOf(row).catch((error) => error);
   if (key !== state.op) return;
   const details = found instanceof Error ? null : found;
   fill(
     body,
-    fields([["type", ops.type[row]], ...placeFields(row), ...(details?.evidence ?? [ops.detail[row] && ["detail", ops.detail[row]]]), figuresField(row)]),
+    fields([
+      ["type", ops.type[row]],
+      ...placeFields(row),
+      ...(details?.evidence ?? [ops.detail[row] && ["detail", ops.detail[row]]]),
+      figuresField(row),
+    ]),
     details?.traceback.length > 0 && h("pre", details.traceback.join("\n")),
-    h("section", { id: "flow" }, h("h3", "Data flow"), fields(flowFields(row, details)) || h("p.muted", "No other operator is linked with it.")),
+    h(
+      "section",
+      { id: "flow" },
+      h("h3", "Data flow"),
+      fields(flowFields(row, details)) || h("p.muted", "No other operator is linked with it."),
+    ),
     found instanceof Error && notice(prose(found.message)),
-    found === null && restNotice("This run is too large for the file to hold this operator's record and values."),
+    found === null &&
+      restNotice("This run is too large for the file to hold this operator's record and values."),
     details?.sides && sidesSection(details.sides),
     valuesSection,
     details && recordSection(details),
@@ -56,14 +82,24 @@ async function drawOperator(dialog) {
 function stepButtons(row) {
   const rows = listedRows();
   const at = rows.indexOf(row);
-  const step = (id, text, other) => button(id, text, () => go(opening(other)), at < 0 || other === undefined);
-  return [step("operator-previous", "Previous", rows[at - 1]), step("operator-next", "Next", rows[at + 1]), button("operator-close", "Close", closeOperator)];
+  const step = (id, text, other) =>
+    button(id, text, () => go(opening(other)), at < 0 || other === undefined);
+  return [
+    step("operator-previous", "Previous", rows[at - 1]),
+    step("operator-next", "Next", rows[at + 1]),
+    button("operator-close", "Close", closeOperator),
+  ];
 }
 
 function placeFields(row) {
-  const parts = PARTS.filter(({ key }) => ops[key][row] !== null).map(({ key, title }) => `${title.toLowerCase()} ${ops[key][row]}`);
+  const parts = PARTS.filter(({ key }) => ops[key][row] !== null).map(
+    ({ key, title }) => `${title.toLowerCase()} ${ops[key][row]}`,
+  );
   const firsts = page.answer.nonfinite.filter((first) => first.row === row);
-  return [parts.length > 0 && ["in", parts.join(", ")], ...firsts.map(({ kind, text }) => [`first ${kind}`, text])];
+  return [
+    parts.length > 0 && ["in", parts.join(", ")],
+    ...firsts.map(({ kind, text }) => [`first ${kind}`, text]),
+  ];
 }
 
 function figuresField(row) {
@@ -73,7 +109,9 @@ function figuresField(row) {
     ["cosine", cosine(ops.cosineGap[row])],
   ].filter(([, text]) => text);
   const against = ops.against[row] && `, against ${againstWords(ops.against[row])}`;
-  return figures.length > 0 && ["figures", figures.map((pair) => pair.join(" ")).join(", ") + against];
+  return (
+    figures.length > 0 && ["figures", figures.map((pair) => pair.join(" ")).join(", ") + against]
+  );
 }
 
 function flowFields(row, details) {
@@ -97,5 +135,10 @@ function flowFields(row, details) {
 
 function recordSection({ record, rule, commands }) {
   const next = commands.map(([label, line]) => [label, command(line)]);
-  return h("section", { id: "record" }, h("h3", "Record"), fields([...record, ["rule", rule], ...next]));
+  return h(
+    "section",
+    { id: "record" },
+    h("h3", "Record"),
+    fields([...record, ["rule", rule], ...next]),
+  );
 }

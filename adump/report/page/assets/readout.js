@@ -7,7 +7,10 @@ export const indexText = (index) => `[${index.join(", ")}]`;
 
 /** Labels and texts. Got and expected are exact, or if `isBrief` have just enough digits to differ. */
 export function elementFields(element, tensor, isBrief = false) {
-  const texts = (digits) => [exactly(element.got, tensor.dtype, digits), tensor.hasExpected && exactly(element.expected, tensor.expectedDtype, digits)];
+  const texts = (digits) => [
+    exactly(element.got, tensor.dtype, digits),
+    tensor.hasExpected && exactly(element.expected, tensor.expectedDtype, digits),
+  ];
   const brief = isBrief && texts(BRIEF_DIGITS);
   const [got, expected] = brief && (brief[0] !== brief[1] || !element.error) ? brief : texts();
   if (!tensor.hasExpected) return [["got", got]];

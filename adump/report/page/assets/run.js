@@ -13,7 +13,10 @@ for (const name of ["index", "expectedIndex", "parent", "origin"]) {
 }
 for (const [name, { words, steps }] of Object.entries(stored.texts)) {
   const place = summed(steps);
-  ops[name] = Object.assign(place.map((at) => words[at]), { words, place });
+  ops[name] = Object.assign(
+    place.map((at) => words[at]),
+    { words, place },
+  );
 }
 
 export const allRows = [...ops.index.keys()];

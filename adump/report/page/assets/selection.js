@@ -58,9 +58,15 @@ function moduleTest(module) {
 
 /** Text such as "3, 10-20, 50-" as [low, high] pairs; null if it is not that. */
 export function indexRanges(text) {
-  const found = text.split(",").filter((part) => part.trim()).map((part) => /^\s*(\d+)\s*(-\s*(\d*))?\s*$/.exec(part));
+  const found = text
+    .split(",")
+    .filter((part) => part.trim())
+    .map((part) => /^\s*(\d+)\s*(-\s*(\d*))?\s*$/.exec(part));
   if (found.includes(null)) return null;
-  return found.map(([, low, dash, high]) => [Number(low), dash ? Number(high || Infinity) : Number(low)]);
+  return found.map(([, low, dash, high]) => [
+    Number(low),
+    dash ? Number(high || Infinity) : Number(low),
+  ]);
 }
 
 /** A test of rows that asks about each distinct text only once. */
@@ -79,7 +85,8 @@ function rowTest(key, value) {
   }
   if (key === "index") {
     const ranges = indexRanges(value) ?? [];
-    const isIn = (index) => index !== null && ranges.some(([low, high]) => low <= index && index <= high);
+    const isIn = (index) =>
+      index !== null && ranges.some(([low, high]) => low <= index && index <= high);
     return (row) => isIn(ops.index[row]);
   }
   return (row) => String(ops[key][row]) === value;
@@ -87,7 +94,9 @@ function rowTest(key, value) {
 
 /** In the order of the run, the rows that pass these parts of the filter. */
 export function filteredRows(keys = FILTER_KEYS) {
-  const tests = keys.filter((key) => state[key]?.trim()).map((key) => rowTest(key, state[key].trim()));
+  const tests = keys
+    .filter((key) => state[key]?.trim())
+    .map((key) => rowTest(key, state[key].trim()));
   return allRows.filter((row) => tests.every((test) => test(row)));
 }
 

@@ -14,7 +14,8 @@ export function rangeText([start, stop], length) {
   return stop - start === 1 ? String(start) : `${start}:${stop}`;
 }
 
-export const sliceText = (box, shape) => box.map((range, axis) => rangeText(range, shape[axis])).join(",");
+export const sliceText = (box, shape) =>
+  box.map((range, axis) => rangeText(range, shape[axis])).join(",");
 
 /** "3", "2:8", "-4:" or ":", as in Python; null if that is nothing along an axis of this length. */
 export function parseRange(text, length) {
@@ -22,8 +23,12 @@ export function parseRange(text, length) {
   if (!found) return null;
   const [, first, colon, last] = found;
   const place = (word) => Number(word) + (Number(word) < 0 ? length : 0);
-  if (first && !colon) return place(first) >= 0 && place(first) < length ? [place(first), place(first) + 1] : null;
-  const range = [first ? Math.max(place(first), 0) : 0, last ? Math.min(place(last), length) : length];
+  if (first && !colon)
+    return place(first) >= 0 && place(first) < length ? [place(first), place(first) + 1] : null;
+  const range = [
+    first ? Math.max(place(first), 0) : 0,
+    last ? Math.min(place(last), length) : length,
+  ];
   return range[0] < range[1] ? range : null;
 }
 
@@ -35,7 +40,9 @@ export function parseSlice(text, shape) {
 /** "[1, -2]" or "1 2" as an index; null if it names no element. */
 export function parseIndex(text, shape) {
   const words = text.split(/[\s,[\]()]+/).filter((word) => word);
-  const box = words.every((word) => /^-?\d+$/.test(word)) ? parseSlice(words.join(","), shape) : null;
+  const box = words.every((word) => /^-?\d+$/.test(word))
+    ? parseSlice(words.join(","), shape)
+    : null;
   return words.length && box ? box.map(([start]) => start) : null;
 }
 
@@ -47,13 +54,18 @@ function centred(at, side, length) {
 /** The box, moved along each axis that leaves the index out. */
 export const movedTo = (box, index, shape) =>
   box.map(([start, stop], axis) =>
-    start <= index[axis] && index[axis] < stop ? [start, stop] : centred(index[axis], stop - start, shape[axis]),
+    start <= index[axis] && index[axis] < stop
+      ? [start, stop]
+      : centred(index[axis], stop - start, shape[axis]),
   );
 
 /** The box, `factor` times as long along these axes, around an index. */
 export const zoomed = (box, axes, factor, index, shape) =>
   box.map(([start, stop], axis) => {
     if (!axes.includes(axis)) return [start, stop];
-    const side = Math.min(Math.max(Math.round((stop - start) * factor), Math.min(stop - start, 4)), shape[axis]);
+    const side = Math.min(
+      Math.max(Math.round((stop - start) * factor), Math.min(stop - start, 4)),
+      shape[axis],
+    );
     return centred(index[axis], side, shape[axis]);
   });

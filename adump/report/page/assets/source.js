@@ -9,7 +9,9 @@ const LARGEST_AT_FIRST = 2 ** 25; // elements that the server reads before the r
 export async function ask(name, query) {
   const token = new URLSearchParams(location.search).get("token");
   const response = await fetch(`${name}?${new URLSearchParams({ ...query, token })}`).catch(() => {
-    throw new Error("The server has stopped. Run `adump view` again, and open the address that it prints.");
+    throw new Error(
+      "The server has stopped. Run `adump view` again, and open the address that it prints.",
+    );
   });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
@@ -23,7 +25,8 @@ export async function detailsOf(row) {
   return chunk ? (await unpackJson(chunk))[row % rowsPerChunk] : null;
 }
 
-export const holdsTensor = (row, label, against) => page.served || `${row}|${label}|${against}` in page.values;
+export const holdsTensor = (row, label, against) =>
+  page.served || `${row}|${label}|${against}` in page.values;
 
 /**
  * A tensor's description, with `read(box, plane)`. That gives `elements`, which take in the worst
@@ -48,7 +51,10 @@ async function servedTensor(query) {
   const about = await ask("tensor", query);
   const read = async (box, [down, across]) => {
     const part = { box: box.map((side) => side.join(":")).join(","), down: down ?? "", across };
-    return { elements: await Elements.unpack(await ask("elements", { ...query, ...part }), about), complete: true };
+    return {
+      elements: await Elements.unpack(await ask("elements", { ...query, ...part }), about),
+      complete: true,
+    };
   };
   return { ...about, read, start: firstBox(about) };
 }
@@ -57,7 +63,10 @@ async function servedTensor(query) {
 function firstBox({ shape, worst }) {
   const box = wholeBox(shape);
   shape.forEach((length, axis) => {
-    const side = Math.max(Math.min(Math.floor((LARGEST_AT_FIRST * length) / sizeOf(box)), length), 1);
+    const side = Math.max(
+      Math.min(Math.floor((LARGEST_AT_FIRST * length) / sizeOf(box)), length),
+      1,
+    );
     const start = Math.min(Math.max((worst?.[axis] ?? 0) - Math.floor(side / 2), 0), length - side);
     box[axis] = [start, start + side];
   });

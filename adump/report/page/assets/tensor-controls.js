@@ -3,7 +3,16 @@ import { go } from "./address.js";
 import { button, h, labelled, menu } from "./dom.js";
 import { count } from "./numbers.js";
 import { indexText } from "./readout.js";
-import { contains, movedTo, parseIndex, parseRange, rangeText, sliceText, wholeBox, zoomed } from "./slices.js";
+import {
+  contains,
+  movedTo,
+  parseIndex,
+  parseRange,
+  rangeText,
+  sliceText,
+  wholeBox,
+  zoomed,
+} from "./slices.js";
 
 const ZOOM = 4;
 const ARROWS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [1, -1], ArrowRight: [1, 1] };
@@ -13,7 +22,13 @@ export const showBox = ({ tensor }, box) => go({ slice: sliceText(box, tensor.sh
 /** Choose an element, and move the slice if it lies outside. */
 export function choose({ tensor, box }, index, options) {
   const moved = movedTo(box, index, tensor.shape);
-  go({ at: index.join(","), ...(!contains(box, moved) && { slice: sliceText(moved, tensor.shape) }) }, options);
+  go(
+    {
+      at: index.join(","),
+      ...(!contains(box, moved) && { slice: sliceText(moved, tensor.shape) }),
+    },
+    options,
+  );
 }
 
 function zoom(view, factor) {
@@ -38,10 +53,22 @@ export function onMapKey(view, event) {
 export function zoomButtons(view) {
   const { tensor, box, plane } = view;
   const whole = wholeBox(tensor.shape);
-  const sides = plane.filter((axis) => axis !== null).map((axis) => [box[axis][1] - box[axis][0], tensor.shape[axis]]);
+  const sides = plane
+    .filter((axis) => axis !== null)
+    .map((axis) => [box[axis][1] - box[axis][0], tensor.shape[axis]]);
   return [
-    button("zoom-in", "Zoom in", () => zoom(view, 1 / ZOOM), sides.every(([side]) => side <= ZOOM)),
-    button("zoom-out", "Zoom out", () => zoom(view, ZOOM), sides.every(([side, length]) => side === length)),
+    button(
+      "zoom-in",
+      "Zoom in",
+      () => zoom(view, 1 / ZOOM),
+      sides.every(([side]) => side <= ZOOM),
+    ),
+    button(
+      "zoom-out",
+      "Zoom out",
+      () => zoom(view, ZOOM),
+      sides.every(([side, length]) => side === length),
+    ),
     button("zoom-whole", "Whole tensor", () => showBox(view, whole), contains(box, whole)),
   ];
 }
@@ -52,7 +79,9 @@ export function axisMenus({ tensor, plane }) {
   const axisMenu = (title, side) => {
     const onChoice = (value) => {
       const axis = Number(value);
-      go({ axes: (axis === plane[1 - side] ? plane.toReversed() : plane.with(side, axis)).join(",") });
+      go({
+        axes: (axis === plane[1 - side] ? plane.toReversed() : plane.with(side, axis)).join(","),
+      });
     };
     return labelled(title, menu(`axis-${title.toLowerCase()}`, axes, plane[side], onChoice));
   };
@@ -66,7 +95,13 @@ function checkedBox(attributes, apply) {
     input.setAttribute("aria-invalid", !input.reportValidity());
   };
   const oninput = () => input.setCustomValidity("");
-  const input = h("input", { autocomplete: "off", spellcheck: "false", onchange, oninput, ...attributes });
+  const input = h("input", {
+    autocomplete: "off",
+    spellcheck: "false",
+    onchange,
+    oninput,
+    ...attributes,
+  });
   return input;
 }
 
@@ -74,10 +109,13 @@ function checkedBox(attributes, apply) {
 export function sliceBoxes(view) {
   const { tensor, box } = view;
   return tensor.shape.map((length, axis) => {
-    const show = (range, options) => go({ slice: sliceText(box.with(axis, range), tensor.shape) }, options);
+    const show = (range, options) =>
+      go({ slice: sliceText(box.with(axis, range), tensor.shape) }, options);
     const apply = (text) => {
       const range = parseRange(text, length);
-      return range ? show(range) : `Give an index below ${length}, a range such as 0:${Math.min(length, 8)}, or : for all.`;
+      return range
+        ? show(range)
+        : `Give an index below ${length}, a range such as 0:${Math.min(length, 8)}, or : for all.`;
     };
     const onkeydown = (event) => {
       const step = { ArrowUp: 1, ArrowDown: -1 }[event.key];
@@ -88,8 +126,17 @@ export function sliceBoxes(view) {
       show([at, at + 1], { replace: true });
     };
     const value = rangeText(box[axis], length).replace(/^:$/, "");
-    const attributes = { id: `slice-${axis}`, class: "range", value, placeholder: "all", onkeydown };
-    return length > 1 && labelled(`${tensor.axes[axis]} (${count(length)})`, checkedBox(attributes, apply));
+    const attributes = {
+      id: `slice-${axis}`,
+      class: "range",
+      value,
+      placeholder: "all",
+      onkeydown,
+    };
+    return (
+      length > 1 &&
+      labelled(`${tensor.axes[axis]} (${count(length)})`, checkedBox(attributes, apply))
+    );
   });
 }
 
@@ -97,7 +144,12 @@ export function indexBox(view) {
   const { shape } = view.tensor;
   const apply = (text) => {
     const index = parseIndex(text, shape);
-    return index ? choose(view, index) : `Give an index from ${indexText(shape.map(() => 0))} to ${indexText(shape.map((length) => length - 1))}.`;
+    return index
+      ? choose(view, index)
+      : `Give an index from ${indexText(shape.map(() => 0))} to ${indexText(shape.map((length) => length - 1))}.`;
   };
-  return labelled("Element", checkedBox({ id: "element-index", value: view.chosen?.join(", ") ?? "" }, apply));
+  return labelled(
+    "Element",
+    checkedBox({ id: "element-index", value: view.chosen?.join(", ") ?? "" }, apply),
+  );
 }

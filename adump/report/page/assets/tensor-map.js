@@ -11,20 +11,56 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
   const { rows, down, across } = cells;
   const paint = colouring.paint(rows.flat().filter((element) => element));
   const each = (get) => rows.map((row) => row.map((element) => element && get(element)));
-  const isOdd = (element) => (colouring.side === "expected" ? !Number.isFinite(paint.value(element)) : element.nonfinite);
+  const isOdd = (element) =>
+    colouring.side === "expected" ? !Number.isFinite(paint.value(element)) : element.nonfinite;
   const height = Math.min(Math.max(down.count * 28, 70), 330);
-  const hasRoom = (width - 70) / across.count >= ROOM_FOR_A_NUMBER[0] && height / down.count >= ROOM_FOR_A_NUMBER[1];
-  const layer = { type: "heatmap", x: across.edges, y: down.edges, zmin: 0, zmax: 1, showscale: false, hoverongaps: false };
+  const hasRoom =
+    (width - 70) / across.count >= ROOM_FOR_A_NUMBER[0] &&
+    height / down.count >= ROOM_FOR_A_NUMBER[1];
+  const layer = {
+    type: "heatmap",
+    x: across.edges,
+    y: down.edges,
+    zmin: 0,
+    zmax: 1,
+    showscale: false,
+    hoverongaps: false,
+  };
   const gap = across.count <= 32 && down.count <= 32 ? 1 : 0;
-  const texts = { hovertext: each((element) => tooltip(element, tensor)), hoverinfo: "text", xgap: gap, ygap: gap };
-  if (hasRoom) Object.assign(texts, { text: each((element) => figure(paint.value(element))), texttemplate: "%{text}", textfont: { size: 12 } });
-  const traces = [{ ...layer, ...texts, z: each((element) => (isOdd(element) ? null : paint.level(element))), colorscale: paint.scale }];
+  const texts = {
+    hovertext: each((element) => tooltip(element, tensor)),
+    hoverinfo: "text",
+    xgap: gap,
+    ygap: gap,
+  };
+  if (hasRoom)
+    Object.assign(texts, {
+      text: each((element) => figure(paint.value(element))),
+      texttemplate: "%{text}",
+      textfont: { size: 12 },
+    });
+  const traces = [
+    {
+      ...layer,
+      ...texts,
+      z: each((element) => (isOdd(element) ? null : paint.level(element))),
+      colorscale: paint.scale,
+    },
+  ];
   if (rows.some((row) => row.some((element) => element && isOdd(element)))) {
     const colorscale = [0, 1].map((end) => [end, colour("nonfinite")]);
-    traces.push({ ...layer, ...texts, z: each((element) => (isOdd(element) ? 1 : null)), colorscale });
+    traces.push({
+      ...layer,
+      ...texts,
+      z: each((element) => (isOdd(element) ? 1 : null)),
+      colorscale,
+    });
   }
   const axis = (number, { edges }, room) => ({
-    title: { text: number === null ? "" : chartText(shortened(tensor.axes[number], 30)), standoff: 6 },
+    title: {
+      text: number === null ? "" : chartText(shortened(tensor.axes[number], 30)),
+      standoff: 6,
+    },
     tickformat: "d",
     showgrid: false,
     ticks: "outside",
@@ -33,8 +69,16 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
   const layout = {
     height: height + 56,
     plot_bgcolor: colour("map-missing"),
-    xaxis: { ...axis(plane[1], across, Math.floor(width / 80)), range: [across.edges[0], across.edges.at(-1)] },
-    yaxis: { ...axis(plane[0], down, Math.floor(height / 28)), range: [down.edges.at(-1), down.edges[0]], visible: plane[0] !== null, fixedrange: plane[0] === null },
+    xaxis: {
+      ...axis(plane[1], across, Math.floor(width / 80)),
+      range: [across.edges[0], across.edges.at(-1)],
+    },
+    yaxis: {
+      ...axis(plane[0], down, Math.floor(height / 28)),
+      range: [down.edges.at(-1), down.edges[0]],
+      visible: plane[0] !== null,
+      fixedrange: plane[0] === null,
+    },
     shapes: chosen ? marker(cells, chosen) : [],
   };
   return { traces, layout };
@@ -43,10 +87,27 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
 /** A frame around the chosen element's cell, or a ring where the cells are too small for that. */
 function marker({ down, across }, index) {
   const [row, column] = [down.cellOf(index), across.cellOf(index)];
-  const [x0, x1, y0, y1] = [across.edges[column], across.edges[column + 1], down.edges[row], down.edges[row + 1]];
-  const ring = { type: "circle", xsizemode: "pixel", ysizemode: "pixel", xanchor: (x0 + x1) / 2, yanchor: (y0 + y1) / 2 };
-  const shape = across.count > 32 || down.count > 32 ? { ...ring, x0: -9, x1: 9, y0: -9, y1: 9 } : { type: "rect", x0, x1, y0, y1 };
-  return [["page", 5], ["text", 2]].map(([name, width]) => ({ ...shape, line: { color: colour(name), width } }));
+  const [x0, x1, y0, y1] = [
+    across.edges[column],
+    across.edges[column + 1],
+    down.edges[row],
+    down.edges[row + 1],
+  ];
+  const ring = {
+    type: "circle",
+    xsizemode: "pixel",
+    ysizemode: "pixel",
+    xanchor: (x0 + x1) / 2,
+    yanchor: (y0 + y1) / 2,
+  };
+  const shape =
+    across.count > 32 || down.count > 32
+      ? { ...ring, x0: -9, x1: 9, y0: -9, y1: 9 }
+      : { type: "rect", x0, x1, y0, y1 };
+  return [
+    ["page", 5],
+    ["text", 2],
+  ].map(([name, width]) => ({ ...shape, line: { color: colour(name), width } }));
 }
 
 function tooltip(element, tensor) {
@@ -58,9 +119,17 @@ export function mapLegend({ cells, colouring }, isComplete) {
   const elements = cells.rows.flat().filter((element) => element);
   const { scale, marks } = colouring.paint(elements);
   const stops = scale.map(([place, shade]) => `${shade} ${100 * place}%`).join(", ");
-  const swatch = (name, text) => h("span.key", h("i", { style: `background: var(--${name})` }), text);
+  const swatch = (name, text) =>
+    h("span.key", h("i", { style: `background: var(--${name})` }), text);
   return [
-    h("span.scale", h("i", { style: `background: linear-gradient(to right, ${stops})` }), h("span", marks.map((mark) => h("span", mark)))),
+    h(
+      "span.scale",
+      h("i", { style: `background: linear-gradient(to right, ${stops})` }),
+      h(
+        "span",
+        marks.map((mark) => h("span", mark)),
+      ),
+    ),
     elements.some((element) => element.nonfinite) && swatch("nonfinite", "NaN or infinite"),
     !isComplete && swatch("map-missing", "not in this file"),
   ];

@@ -5,7 +5,8 @@ import { stepsOf } from "./tree.js";
 /** Each path's steps, less those that all the paths begin with. */
 function ownSteps(paths, keep) {
   const steps = paths.map(stepsOf);
-  const isShared = (at) => steps.every((path) => at < path.length - keep && path[at] === steps[0][at]);
+  const isShared = (at) =>
+    steps.every((path) => at < path.length - keep && path[at] === steps[0][at]);
   let shared = 0;
   while (paths.length && isShared(shared)) shared++;
   return new Map(paths.map((path, at) => [path, steps[at].slice(shared)]));
@@ -36,7 +37,10 @@ export function layerTicks(rows, most) {
   const stretches = spacing > 1 ? layerStretches(rows) : [];
   if (stretches.length < 2) {
     const places = rows.map((_, at) => at).filter((at) => at % Math.ceil(spacing) === 0);
-    const steps = ownSteps(places.map((at) => ops.name[rows[at]]), 2);
+    const steps = ownSteps(
+      places.map((at) => ops.name[rows[at]]),
+      2,
+    );
     return new Map(places.map((at) => [at, joinSteps(steps.get(ops.name[rows[at]]))]));
   }
   const kept = [];

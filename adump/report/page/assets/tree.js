@@ -10,7 +10,8 @@ const CHILDREN_AT_A_TIME = 100;
 const NO_VERDICT = VERDICTS.length;
 
 /** A path's steps, each with the separator before it. A number stays with its name: "layers.3". */
-export const stepsOf = (path) => path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];
+export const stepsOf = (path) =>
+  path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];
 
 const unfolded = new Map(); // how many children each unfolded path shows
 
@@ -30,14 +31,20 @@ function builtTree(rows) {
   for (const row of rows) {
     if (!totals.has(ops.module[row])) totals.set(ops.module[row], noTotal());
     const worst = isIdle(row) ? NO_VERDICT : VERDICTS.indexOf(ops.verdict[row]);
-    addTo(totals.get(ops.module[row]), { size: 1, worst, added: ops.added[row], holdsNan: ops.holdsNan[row] > 0 });
+    addTo(totals.get(ops.module[row]), {
+      size: 1,
+      worst,
+      added: ops.added[row],
+      holdsNan: ops.holdsNan[row] > 0,
+    });
   }
   const root = newNode("", "whole run");
   for (const [path, total] of totals) {
     let node = root;
     addTo(root, total);
     for (const step of stepsOf(path)) {
-      if (!node.children.has(step)) node.children.set(step, newNode(node.path + step, step.replace(/^[./]+/, "")));
+      if (!node.children.has(step))
+        node.children.set(step, newNode(node.path + step, step.replace(/^[./]+/, "")));
       addTo((node = node.children.get(step)), total);
     }
   }
@@ -58,7 +65,12 @@ export function startTree() {
   (isBeside.onchange = () => (byId("modules").open = isBeside.matches))();
   let root;
   const draw = () => {
-    const head = h("div.node.muted", h("span.label", "module"), h("span", "worst"), h("span.number", "added error"));
+    const head = h(
+      "div.node.muted",
+      h("span.label", "module"),
+      h("span", "worst"),
+      h("span.number", "added error"),
+    );
     fill(byId("tree"), head, h("ul", treeItem(root, draw)));
   };
   unfolded.set("", CHILDREN_AT_A_TIME);
@@ -95,22 +107,41 @@ function treeItem(node, draw) {
     onclick: () => show(most ? 0 : CHILDREN_AT_A_TIME),
   });
   const isChosen = (state.module ?? "") === node.path;
-  const attributes = { id: `module-${node.path}`, class: "label", title: plural(node.size, "operator") };
+  const attributes = {
+    id: `module-${node.path}`,
+    class: "label",
+    title: plural(node.size, "operator"),
+  };
   const line = h(
     isChosen ? "div.node.chosen" : "div.node",
     node.children.size ? fold : h("span.fold"),
-    link({ module: node.path, page: null }, { ...attributes, "aria-current": isChosen && "true" }, prose(node.name)),
+    link(
+      { module: node.path, page: null },
+      { ...attributes, "aria-current": isChosen && "true" },
+      prose(node.name),
+    ),
     node.holdsNan && nanBadge(),
     node.worst < NO_VERDICT && badge(VERDICTS[node.worst]),
     h("span.number", figure(node.added, 2)),
   );
   if (!most) return h("li", line);
   // In a long list, a module that holds a fault or the chosen one is shown wherever it stands.
-  const isDue = (child) => child.worst <= VERDICTS.indexOf("fault") || unfolded.has(child.path) || child.path === state.module;
+  const isDue = (child) =>
+    child.worst <= VERDICTS.indexOf("fault") ||
+    unfolded.has(child.path) ||
+    child.path === state.module;
   const children = [...node.children.values()];
   const shown = [...children.slice(0, most), ...children.slice(most).filter(isDue).slice(0, most)];
   const left = children.length - shown.length;
   const more = () => show(most + CHILDREN_AT_A_TIME);
   const last = left > 0 && h("li", button(`more-${node.path}`, `${count(left)} more`, more));
-  return h("li", line, h("ul", shown.map((child) => treeItem(child, draw)), last));
+  return h(
+    "li",
+    line,
+    h(
+      "ul",
+      shown.map((child) => treeItem(child, draw)),
+      last,
+    ),
+  );
 }
