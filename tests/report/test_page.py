@@ -64,7 +64,7 @@ def test_axes_and_slice_are_chosen_and_a_drag_zooms(page):
     page.fill("#slice-1", "2")
     page.press("#slice-1", "Enter")
     page.select_option("#colour", "got")
-    numbers = page.locator("#map .heatmap-label")
+    numbers = page.locator("#map .textpoint")
     expect(numbers).to_have_count(16)
     assert sorted(map(float, numbers.all_text_contents())) == pytest.approx(
         sorted(GOT[:, 2].flat), rel=6e-3

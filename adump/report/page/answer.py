@@ -51,9 +51,10 @@ def _tone(result: DiffResult) -> str:
     """Green is for a pass that leaves nothing open."""
     if result.first_fault:
         return "bad"
-    all_nan = any(ALL_NAN in r.comparison.notes for op in result.ops for r in op.results)
+    comparisons = (found.comparison for op in result.ops for found in op.results)
+    weak = any(ALL_NAN in c.notes or c.basis is Basis.STATISTICS for c in comparisons)
     unchecked = coverage.unchecked_types(result.ops) or result.left_out or result.unrecorded
-    return "good" if result and not (result.first_nonfinite or all_nan or unchecked) else "doubtful"
+    return "good" if result and not (result.first_nonfinite or weak or unchecked) else "doubtful"
 
 
 def _fault(runs: Runs, op: OpResult, alike: list[OpResult]) -> dict[str, Any]:

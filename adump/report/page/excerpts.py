@@ -113,7 +113,7 @@ def _excerpt(shown: Beside, count: int, may_search: bool) -> dict[str, Any]:
             found = cells.worst_elements(shown, whole(shape), planes or cells.planes(shape)[:1])
             worst = worst or tuple(map(int, np.unravel_index(found["index"][0], shape)))
             parts += [found] if planes else []
-        count //= 2 if planes else 1
+        count = max(count - sum(part["index"].size for part in parts), count // 2)
     box = window(shape, worst or [0] * len(shape), _sides(shape, count))
     return {
         **tensors.description(shown),

@@ -14,6 +14,7 @@ from adump.report.page.runs import Runs
 
 _BUDGET = 3_500_000  # characters of the page
 _WIDTHS = 300, 60, 20  # of a text; each is tried until the table fits
+_OUTSIDE = "(no module)"
 _INFINITE = 1e308  # JSON has no infinity
 
 
@@ -57,7 +58,11 @@ def _numbers(runs: Runs, links: Sequence[Links]) -> dict[str, Any]:
     def rows(indices: Iterable[int | None]) -> list[int | None]:
         return relative(None if index is None else runs.rows.get(index) for index in indices)
 
-    cosines = (None if found is None else found.cosine_similarity for found in comparisons)
+    # A cosine leaves NaN and infinity out, and so would flatter a result that is wrong by them.
+    cosines = (
+        None if found is None or found.max_abs_error == math.inf else found.cosine_similarity
+        for found in comparisons
+    )
     return {
         "notable": notable_rows(runs),
         "index": relative(op.index for op in ops),
@@ -123,9 +128,10 @@ def _rounded(value: float | None) -> float | None:
 
 def _modules(ops: Sequence[OpResult]) -> list[str]:
     """Where a dump records no modules, the folders of names such as `block1/conv` stand in."""
-    if any(op.module for op in ops):
-        return [op.module for op in ops]
-    return [op.name.rpartition("/")[0].strip("/") for op in ops]
+    paths = [op.module for op in ops]
+    if not any(paths):
+        paths = [op.name.rpartition("/")[0].strip("/") for op in ops]
+    return [path or _OUTSIDE for path in paths] if any(paths) else paths
 
 
 def _column(cells: Sequence[str], width: int) -> dict[str, Any]:

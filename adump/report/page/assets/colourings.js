@@ -13,7 +13,7 @@ export function colouringsOf(tensor) {
   if (tensor.against)
     found.ratio = {
       title: tensor.hasExpected ? "error / bound" : "never written",
-      paint: paintRatio,
+      paint: tensor.hasExpected ? paintRatio : paintPoison,
     };
   if (tensor.hasExpected)
     found.error = { title: "error", paint: paintValues((element) => element.error) };
@@ -59,6 +59,12 @@ function paintRatio(elements) {
   };
 }
 
+const paintPoison = () => ({
+  ...paintRatio([]),
+  value: ({ got }) => (Array.isArray(got) ? magnitude(got) : Number(got)),
+  marks: ["written", "never written"],
+});
+
 /** `alike` are the values that share the scale, so that got and expected can be held together. */
 function paintValues(value, alike = [value]) {
   return (elements) => {
@@ -83,4 +89,23 @@ function paintValues(value, alike = [value]) {
       marks: (isSigned ? [-top, 0, top] : [0, top]).map((mark) => figure(mark)),
     };
   };
+}
+
+/** "#ff8000" as red, green and blue from 0 to 1. */
+export const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16) / 255);
+
+export function shadeAt(scale, level) {
+  const next = Math.max(
+    scale.findIndex(([place]) => place >= level),
+    1,
+  );
+  const [[start, low], [end, high]] = scale.slice(next - 1);
+  const share = (level - start) / (end - start);
+  return channels(low).map((from, at) => from + share * (channels(high)[at] - from));
+}
+
+/** By WCAG's luminance. At 0.179, black and white both have a contrast of 4.58. */
+export function inkOn(shade) {
+  const [red, green, blue] = shade.map((value) => ((value + 0.055) / 1.055) ** 2.4);
+  return 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.179 ? "black" : "white";
 }

@@ -4,7 +4,7 @@ import { chart, chartText, colour, draggedRange, shortened } from "./charts.js";
 import { byId, fill, h, labelled, menu } from "./dom.js";
 import { figure, INFINITE } from "./numbers.js";
 import { opening } from "./op-links.js";
-import { isIdle, numberOf, ops, page } from "./run.js";
+import { againstWords, isIdle, numberOf, ops, page } from "./run.js";
 import { FIGURES, FILTER_KEYS, filteredRows } from "./selection.js";
 import { layerTicks } from "./ticks.js";
 
@@ -23,15 +23,6 @@ const SYMBOLS = {
 /** A match that holds NaN is drawn apart from the others. */
 const kindOf = (row) =>
   ops.verdict[row] === "match" && ops.holdsNan[row] ? "nonfinite" : ops.verdict[row];
-const AGAINST_WORDS = {
-  reference: "its reference",
-  dump: "the other run",
-  region: "the other program, in float64",
-  poison: "the poison",
-};
-
-export const againstWords = (against) => AGAINST_WORDS[against];
-
 export function startErrorChart() {
   const head = h("div.controls");
   const canvas = h("div.chart", { id: "error-chart", role: "img" });
@@ -132,7 +123,7 @@ function errorFigure(rows, key, width) {
   });
   const margin = Math.max(rows.length / 60, 0.5);
   const layout = {
-    height: 320,
+    height: 350,
     margin: { l: 80, r: 12, t: 8, b: 8 },
     showlegend: true,
     legend: {

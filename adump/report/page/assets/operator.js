@@ -1,14 +1,23 @@
 // The open operator: its evidence, its neighbours, its values and its record.
 import { go, state, watch } from "./address.js";
 import { button, byId, command, fields, fill, h, notice, prose } from "./dom.js";
-import { againstWords } from "./error-chart.js";
 import { cosine, figure } from "./numbers.js";
 import { opening, opLink, opLinks, verdictBadge } from "./op-links.js";
-import { childrenOf, numberOf, ops, page, readersOf, rowOf, writersOf } from "./run.js";
+import {
+  againstWords,
+  childrenOf,
+  numberOf,
+  ops,
+  page,
+  readersOf,
+  rowOf,
+  writersOf,
+} from "./run.js";
 import { listedRows, PARTS } from "./selection.js";
 import { sidesSection } from "./sides.js";
 import { detailsOf } from "./source.js";
-import { restNotice, showTensors, startTensorView, valuesSection } from "./tensor-view.js";
+import { restNotice } from "./tensor-notes.js";
+import { showTensors, startTensorView, valuesSection } from "./tensor-view.js";
 
 const MOST_INPUTS_LINKED = 12;
 
@@ -85,6 +94,7 @@ function stepButtons(row) {
   const step = (id, text, other) =>
     button(id, text, () => go(opening(other)), at < 0 || other === undefined);
   return [
+    button("operator-values", "Values", () => valuesSection.scrollIntoView()),
     step("operator-previous", "Previous", rows[at - 1]),
     step("operator-next", "Next", rows[at + 1]),
     button("operator-close", "Close", closeOperator),
@@ -118,8 +128,8 @@ function flowFields(row, details) {
   const inputs = writersOf(row).map((writers, slot) => {
     const tensor = details?.tensors.find(({ input }) => input === slot);
     const about = [tensor?.name, tensor?.signature].filter((part) => part).join("  ");
-    const from = writers.length ? opLinks(writers) : h("div.muted", "from no recorded operator");
-    return [tensor?.label ?? `input ${slot}`, [about && h("div", prose(about)), from]];
+    const from = writers.length ? opLinks(writers) : h("span.muted", "  from no recorded operator");
+    return [tensor?.label ?? `input ${slot}`, [prose(about), from]];
   });
   const rest = inputs.splice(MOST_INPUTS_LINKED);
   const [readers, children] = [readersOf(row), childrenOf(row)];

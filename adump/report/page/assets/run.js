@@ -47,3 +47,16 @@ export const rowOf = (key) => allRows.find((row) => keyOf(row) === key);
 
 export const numberOf = (row) =>
   ops.index[row] === null ? `expected op ${ops.expectedIndex[row]}` : `op ${ops.index[row]}`;
+
+const AGAINST_WORDS = {
+  reference: "its reference",
+  dump: "the other run",
+  region: "the other program, in float64",
+  poison: "the poison",
+};
+
+export const againstWords = (against) => AGAINST_WORDS[against];
+
+/** A path's steps, each with the separator before it. A number stays with its name: "layers.3". */
+export const stepsOf = (path) =>
+  path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];

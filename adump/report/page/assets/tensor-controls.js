@@ -150,6 +150,13 @@ export function indexBox(view) {
   };
   return labelled(
     "Element",
-    checkedBox({ id: "element-index", value: view.chosen?.join(", ") ?? "" }, apply),
+    checkedBox(
+      {
+        id: "element-index",
+        size: Math.max(shape.join(", ").length, 8),
+        value: view.chosen?.join(", ") ?? "",
+      },
+      apply,
+    ),
   );
 }

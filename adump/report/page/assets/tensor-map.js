@@ -1,5 +1,6 @@
 // A slice of a tensor as a map of cells, and its legend.
 import { chartText, colour, shortened } from "./charts.js";
+import { channels, inkOn, shadeAt } from "./colourings.js";
 import { h } from "./dom.js";
 import { figure } from "./numbers.js";
 import { elementFields, indexText, standing } from "./readout.js";
@@ -33,12 +34,6 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
     xgap: gap,
     ygap: gap,
   };
-  if (hasRoom)
-    Object.assign(texts, {
-      text: each((element) => figure(paint.value(element))),
-      texttemplate: "%{text}",
-      textfont: { size: 12 },
-    });
   const traces = [
     {
       ...layer,
@@ -56,6 +51,7 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
       colorscale,
     });
   }
+  if (hasRoom) traces.push(cellNumbers(cells, paint, isOdd, colouring.side));
   const axis = (number, { edges }, room) => ({
     title: {
       text: number === null ? "" : chartText(shortened(tensor.axes[number], 30)),
@@ -82,6 +78,31 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
     shapes: chosen ? marker(cells, chosen) : [],
   };
   return { traces, layout };
+}
+
+/** Each cell's figure, in black or white: whichever stands out more from its colour. */
+function cellNumbers({ rows, down, across }, paint, isOdd, side = "got") {
+  const middle = ({ edges }, at) => (edges[at] + edges[at + 1]) / 2;
+  const places = rows
+    .flatMap((row, y) => row.map((element, x) => ({ element, x, y })))
+    .filter(({ element }) => element);
+  const text = (element) =>
+    figure(
+      isOdd(element)
+        ? [element[side]].flat().find((part) => !Number.isFinite(part))
+        : paint.value(element),
+    );
+  const shade = (element) =>
+    isOdd(element) ? channels(colour("nonfinite")) : shadeAt(paint.scale, paint.level(element));
+  return {
+    type: "scatter",
+    mode: "text",
+    hoverinfo: "skip",
+    x: places.map(({ x }) => middle(across, x)),
+    y: places.map(({ y }) => middle(down, y)),
+    text: places.map(({ element }) => text(element)),
+    textfont: { color: places.map(({ element }) => inkOn(shade(element))) },
+  };
 }
 
 /** A frame around the chosen element's cell, or a ring where the cells are too small for that. */

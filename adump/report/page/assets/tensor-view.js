@@ -2,27 +2,22 @@
 import { cleared, go, state, watch } from "./address.js";
 import { chart, draggedRange } from "./charts.js";
 import { colouringsOf } from "./colourings.js";
-import { button, command, fill, grid, h, labelled, menu, notice, prose } from "./dom.js";
+import { fill, h, labelled, menu, notice, prose } from "./dom.js";
 import { worstFirst } from "./elements.js";
-import { againstWords } from "./error-chart.js";
-import { count, plural } from "./numbers.js";
 import { TENSOR_KEYS } from "./op-links.js";
-import { elementFields, indexText, standing } from "./readout.js";
-import { page } from "./run.js";
-import { boxAt, contains, parseIndex, parseSlice, sizeOf, sliceText, wholeBox } from "./slices.js";
+import { againstWords } from "./run.js";
+import { boxAt, contains, parseIndex, parseSlice, wholeBox } from "./slices.js";
 import { holdsTensor, tensorOf } from "./source.js";
 import {
   axisMenus,
   choose,
-  indexBox,
   onMapKey,
   showBox,
   sliceBoxes,
   zoomButtons,
 } from "./tensor-controls.js";
 import { mapFigure, mapLegend } from "./tensor-map.js";
-
-const WORST_LISTED = 8;
+import { coverage, elementPart, missingNotice, worstPart } from "./tensor-notes.js";
 
 const pickers = h("div.controls");
 const remarks = h("div");
@@ -94,9 +89,6 @@ export function showTensors(row, tensors) {
   drawValues();
 }
 
-export const restNotice = (text) =>
-  notice(h("p", `${text} For every value, run:`), command(page.commands.view));
-
 async function drawValues() {
   const drawing = ++drawings;
   if (!subject) return;
@@ -135,8 +127,8 @@ async function drawValues() {
     fill(
       underMap,
       h("div.controls", mapLegend(found, found.complete), h("span.push"), zoomButtons(found)),
-      coverage(found),
       elementPart(found),
+      coverage(found),
       worstPart(found),
     );
     await drawMap((width) => mapFigure(found, width));
@@ -190,7 +182,10 @@ function tensorMenus(entry, against) {
       .filter((part) => part)
       .join("  ");
   const pick = (tensor) => go({ ...cleared(TENSOR_KEYS), tensor });
-  const sources = entry.against.map((one) => [one, againstWords(one)]);
+  const sources = entry.against.map((one) => [
+    one,
+    againstWords(one) + (holdsTensor(row, entry.label, one) ? "" : " (not in this file)"),
+  ]);
   return [
     labelled(
       "Tensor",
@@ -214,94 +209,5 @@ function colourMenu({ colourings, colourKey }) {
   return labelled(
     "Colour by",
     menu("colour", choices, colourKey, (value) => go({ colour: value })),
-  );
-}
-
-function missingNotice(entry, error) {
-  if ("noData" in entry)
-    return notice(prose(`The dump holds no values of ${entry.label}. ${entry.noData}`));
-  if (error) return notice(prose(error.message));
-  return restNotice(
-    `This file does not hold ${entry.label}: it keeps up to ${page.valuesBudget / 1e6} MB of values, around the faults first.`,
-  );
-}
-
-/** What a cell stands for, and what the offline file lacks of this slice. */
-function coverage(view) {
-  const { tensor, box, cells, complete, inBox } = view;
-  const perCell = sizeOf(box) / (cells.down.count * cells.across.count);
-  const which = tensor.against ? "worst" : "largest";
-  const cell =
-    perCell > 1
-      ? `Each cell shows the ${which} of about ${plural(Math.round(perCell), "element")}.`
-      : "Each cell is one element.";
-  const part =
-    sizeOf(box) < sizeOf(wholeBox(tensor.shape)) &&
-    ` This slice is ${count(sizeOf(box))} of ${count(sizeOf(wholeBox(tensor.shape)))} elements.`;
-  const isCut = tensor.window && !contains(tensor.window, box);
-  const exact =
-    isCut &&
-    ` This file holds every element of [${sliceText(tensor.window, tensor.shape).replaceAll(",", ", ")}]. `;
-  return [
-    h(
-      "p.muted",
-      complete && cell,
-      part,
-      " Click a cell to read it, or drag to zoom.",
-      exact,
-      isCut && button("zoom-held", "Show that part", () => showBox(view, tensor.window)),
-    ),
-    !complete &&
-      restNotice(
-        `This file holds only ${count(inBox.length)} of the ${count(sizeOf(box))} elements of this slice, so worse ones may be missing here.`,
-      ),
-  ];
-}
-
-function elementPart(view) {
-  const { tensor, chosen, element } = view;
-  const figures =
-    element &&
-    elementFields(element, tensor).map(([label, text]) =>
-      h("div.control", h("span", label), h("output", { "data-field": label }, text)),
-    );
-  const verdict = element && standing(element, tensor);
-  return [
-    h(
-      "div.controls.readout",
-      { id: "element" },
-      indexBox(view),
-      figures,
-      verdict && h(`span.badge.${element.outside ? "fault" : "unchecked"}`, verdict),
-    ),
-    chosen && !element && restNotice(`This file does not hold the element ${indexText(chosen)}.`),
-  ];
-}
-
-function worstPart(view) {
-  const { tensor, inBox, cells } = view;
-  if (inBox.length < 2) return null;
-  const worst = cells.rows
-    .flat()
-    .filter((element) => element)
-    .sort(worstFirst)
-    .slice(0, WORST_LISTED);
-  const pick = (element) =>
-    h(
-      "button.plain",
-      { id: `worst-${element.flat}`, type: "button", onclick: () => choose(view, element.index) },
-      indexText(element.index),
-    );
-  const columns = elementFields(worst[0], tensor).map(([title], at) => ({
-    title,
-    kind: "number",
-    cell: (element) => elementFields(element, tensor, true)[at][1],
-  }));
-  const title = `The ${tensor.against ? "worst" : "largest"} cells of this map`;
-  return h(
-    "div.scrolls",
-    { id: "worst" },
-    h("h4", title),
-    grid([{ title: "index", cell: pick }, ...columns], worst),
   );
 }

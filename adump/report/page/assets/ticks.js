@@ -1,6 +1,5 @@
 // The names along the chart of errors.
-import { ops } from "./run.js";
-import { stepsOf } from "./tree.js";
+import { ops, stepsOf } from "./run.js";
 
 /** Each path's steps, less those that all the paths begin with. */
 function ownSteps(paths, keep) {
@@ -16,19 +15,28 @@ const joinSteps = (steps) => steps.join("").replace(/^[./]+/, "");
 
 const isNumbered = (name) => /(^|[./])\d+$/.test(name);
 
+const firstOfEachRun = (stretches) =>
+  stretches.filter(({ name }, at) => name !== stretches[at - 1]?.name);
+
 /** Stretches of operators in one layer: the first numbered part of their module's path. */
 function layerStretches(rows) {
   const steps = ownSteps([...new Set(rows.map((row) => ops.module[row]))], 0);
-  const stretches = [];
-  rows.forEach((row, at) => {
-    const own = steps.get(ops.module[row]);
-    const name = joinSteps(own.some(isNumbered) ? [own.find(isNumbered)] : own.slice(0, 2));
-    if (!name || name === stretches.at(-1)?.name) return;
-    // A module that the layers share interrupts each of them, and is no stretch of its own.
-    if (name === stretches.at(-2)?.name) stretches.pop();
-    else stretches.push({ name, at });
-  });
-  return stretches;
+  const layerOf = new Map(
+    [...steps].map(([path, own]) => [
+      path,
+      joinSteps(own.some(isNumbered) ? [own.find(isNumbered)] : own.slice(0, 2)),
+    ]),
+  );
+  const named = rows.map((row, at) => ({ name: layerOf.get(ops.module[row]), at }));
+  const stretches = firstOfEachRun(named.filter(({ name }) => name));
+  // A module that several layers share interrupts each of them, and is no stretch of its own.
+  const hostOf = (at) =>
+    stretches[at - 1]?.name === stretches[at + 1]?.name && stretches[at - 1]?.name;
+  const hosts = new Map(stretches.map(({ name }) => [name, new Set()]));
+  stretches.forEach(({ name }, at) => hostOf(at) && hosts.get(name).add(hostOf(at)));
+  return firstOfEachRun(
+    stretches.filter(({ name }, at) => !hostOf(at) || hosts.get(name).size < 2),
+  );
 }
 
 /** At most `most` names, by place: of the operators if all fit, or else of the layers. */

@@ -3,15 +3,11 @@ import { link, state, watch } from "./address.js";
 import { badge, button, byId, fill, h, prose } from "./dom.js";
 import { count, figure, plural } from "./numbers.js";
 import { nanBadge } from "./op-links.js";
-import { isIdle, ops, VERDICTS } from "./run.js";
+import { isIdle, ops, stepsOf, VERDICTS } from "./run.js";
 import { filteredRows, PART_KEYS } from "./selection.js";
 
 const CHILDREN_AT_A_TIME = 100;
 const NO_VERDICT = VERDICTS.length;
-
-/** A path's steps, each with the separator before it. A number stays with its name: "layers.3". */
-export const stepsOf = (path) =>
-  path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];
 
 const unfolded = new Map(); // how many children each unfolded path shows
 
