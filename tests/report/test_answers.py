@@ -1,6 +1,7 @@
 """The page's answer to runs that a quick look would get wrong, in both of its forms."""
 
 import contextlib
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,18 @@ def dump(*ops):
     return adump.Dump(Path("run.h5"), "test", list(ops))
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    page, trouble = browsing.opened(browser)
+    yield page, trouble
+    page.close()
+
+
 @pytest.fixture(params=["file", "served"])
-def page_of(request, browser):
+def page_of(request, tab):
+    page, trouble = tab
+    paths = (Path(f"report{number}.html").resolve() for number in itertools.count())
+
     def opened(*dumps):
         types = {op.type for op in dumps[0].ops} | {op.type for op in dumps[-1].ops}
         with np.errstate(invalid="ignore"):
@@ -32,20 +43,18 @@ def page_of(request, browser):
                 *dumps, references={t: f for t, f in REFERENCES.items() if t in types}
             )
         if request.param == "file":
-            write_report(result, Path("report.html"), True)
-            url = Path("report.html").resolve().as_uri()
+            write_report(result, path := next(paths), False)
+            url = path.as_uri()
         else:
             url = closing.enter_context(browsing.served(result))
         # Precision's view draws no chart, which saves loading the library where none is needed.
-        page, trouble = browsing.opened(browser, f"{url}#view=precision")
-        closing.callback(page.close)
-        logs.append(trouble)
+        browsing.load(page, f"{url}#view=precision")
         return page
 
-    logs = []
+    trouble.clear()
     with contextlib.ExitStack() as closing:
         yield opened
-    assert not any(logs)
+    assert trouble == []
 
 
 def test_a_pass_with_nan_or_with_unchecked_operators_is_not_green(page_of):
@@ -91,7 +100,7 @@ def test_regions_that_differ_stand_side_by_side_with_their_evaluated_values(page
         return dump(*ops, operator("Mm", "head/mm", [value, W], [value @ W], module="head"))
 
     page = page_of(run("Triple"), run("Neg", "Double"))
-    visit(page, op=0, at="1,2")
+    visit(page, view="precision", op=0, at="1,2")
     found = element(page, (1, 2))
     assert (float(found["got"]), float(found["expected"])) == (
         3 * float(X[1, 2]),

@@ -42,19 +42,21 @@ def test_a_report_replaces_no_file_and_names_the_command_for_the_rest(cli):
 
 
 def test_each_part_keeps_to_its_budget_and_the_first_faults_come_first(monkeypatch, verdicts_only):
-    monkeypatch.setattr(excerpts, "VALUES_BUDGET", 100_000)
+    monkeypatch.setattr(excerpts, "VALUES_BUDGET", 40_000)
     monkeypatch.setattr(excerpts, "DETAILS_BUDGET", 40_000)
     monkeypatch.setattr(table, "_BUDGET", 30_000)
     names = [np.random.default_rng(at).bytes(100).hex() for at in range(500)]
 
     def run(error):
-        outputs = (normal(at, 40, 50) + error * (100 <= at < 160) for at in range(500))
+        outputs = (
+            normal(at, 50, 50) + error if 100 <= at < 125 else np.float32([at]) for at in range(500)
+        )
         ops = [stack.operator("Op", n, [], [y]) for n, y in zip(names, outputs, strict=True)]
         return adump.Dump(Path("run.h5"), "test", ops)
 
     write_report(adump.diff(run(1), run(0)), Path("report.html"), False)
     data = data_of("report.html")
-    assert 50_000 < len(json.dumps(data["values"], separators=(",", ":"))) <= 100_000
+    assert 15_000 < len(json.dumps(data["values"], separators=(",", ":"))) <= 40_000
     assert next(iter(data["values"])) == "100|output 0|dump"
     chunks = data["details"]["chunks"]
     assert "1" in chunks

@@ -212,5 +212,5 @@ def test_every_view_is_readable_at_390_pixels_in_both_themes(page):
         for theme in ("dark", "light"):
             page.emulate_media(color_scheme=theme)
             assert readability(page) == []
-    page.set_viewport_size({"width": 1280, "height": 1400})
+    page.set_viewport_size({"width": 1280, "height": 900})
     page.eval_on_selector_all("#answer details", "all => all.forEach(one => one.open = false)")
