@@ -25,7 +25,7 @@ def beside(actual, expected):
 def test_each_cell_has_its_worst_element(plane, order, monkeypatch):
     monkeypatch.setattr(cells, "ROWS", 4)
     monkeypatch.setattr(cells, "COLUMNS", 4)
-    monkeypatch.setattr(cells, "BLOCK_ELEMENTS", 50)
+    monkeypatch.setattr(cells, "COMPARED_ELEMENTS", 50)
     actual = np.asarray(normal(0, 12, 3, 14), order=order)
     box = slice(1, 11), slice(0, 3), slice(2, 13)
     found = cells.worst_elements(beside(actual, 0 * actual), box, [cells.Plane(*plane)])

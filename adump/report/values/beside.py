@@ -105,7 +105,9 @@ def choices(call: Call, label: str) -> list[Against]:
 
 def beside(finder: FactFinder, call: Call, label: str, against: Against | None) -> Beside:
     """Raises `AdumpError` if the tensor has no values to show."""
-    judged, tensor = judged_result(call, label), tensors_of(call.op).get(label)
+    # A diff labels the values of an optimised run by the names of the workspaces that hold them.
+    tensors = {tensor.name: tensor for tensor in call.op.workspaces} | tensors_of(call.op)
+    judged, tensor = judged_result(call, label), tensors.get(label)
     decided = call.result.against if call.result and judged else None
     found: ElementCheck | str = ""
     if against is Against.REGION and judged and judged.evaluated:
@@ -149,7 +151,7 @@ def _check(finder: FactFinder, call: Call, label: str, against: Against) -> Elem
     except (Unchecked, Violation) as why:
         return f"There are no expected values: {why}."
     pair = next((pair for pair in pairs if pair.label == label), None)
-    ours, theirs = (pair.actual, pair.expected) if pair else (tensors_of(op)[label], None)
+    ours, theirs = (pair.actual, pair.expected) if pair else (tensors_of(op).get(label), None)
     if pair is None and against is Against.DUMP and partner:  # an input
         theirs = tensors_of(partner).get(label)
     if ours is None or theirs is None or not theirs.has_data:
@@ -169,6 +171,7 @@ def _rule(check: ElementCheck, against: Against | None) -> str:
     source = {
         Against.REFERENCE: "Expected is its reference, on its own inputs.",
         Against.DUMP: "Expected is what the other run recorded.",
+        Against.OPTIMISED: "Got is its value with the optimiser on; expected is what its nodes give.",
         Against.REGION: "These are the values that the comparison of the programs used.",
     }[against or Against.DUMP]
     rtol, atol = check.tolerance.rtol, check.tolerance.atol

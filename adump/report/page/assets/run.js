@@ -53,6 +53,7 @@ const AGAINST_WORDS = {
   dump: "the other run",
   region: "the other program, in float64",
   poison: "the poison",
+  optimised: "its nodes without the optimiser",
 };
 
 export const againstWords = (against) => AGAINST_WORDS[against];
