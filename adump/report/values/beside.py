@@ -171,7 +171,7 @@ def _rule(check: ElementCheck, against: Against | None) -> str:
     source = {
         Against.REFERENCE: "Expected is its reference, on its own inputs.",
         Against.DUMP: "Expected is what the other run recorded.",
-        Against.OPTIMISED: "Got is its value with the optimiser on; expected is what its nodes give.",
+        Against.OPTIMISED: "Got is the optimised value, and expected is what its nodes give.",
         Against.REGION: "These are the values that the comparison of the programs used.",
     }[against or Against.DUMP]
     rtol, atol = check.tolerance.rtol, check.tolerance.atol
