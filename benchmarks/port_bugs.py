@@ -1,9 +1,9 @@
 """How often a diff of two programs blames the right module, on a corpus of port bugs.
 
-    python -m benchmarks.port_bugs MODULE [--name PATTERN] [--mended]
+    python -m benchmarks.port_bugs [MODULE] [--name PATTERN] [--mended]
 
-MODULE is importable, and lists `PortBug`s in `BUGS`. Each bug runs in float32 and in bfloat16,
-against the float32 original.
+MODULE, by default `benchmarks.port_corpus`, lists `PortBug`s in `BUGS`. Each bug runs in float32
+and in bfloat16, against the float32 original.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def is_right(bug, result):
     """Something is blamed, and nothing but what the bug names."""
 
     def fits(fault):
-        names = fault.module, getattr(fault.cause, "name", "")
+        names = [fault.module, getattr(fault.cause, "name", "")]
+        names += () if fault.module else fault.variables.values()  # as of an optimizer's step
         return any(re.fullmatch(f"(.*\\.)?(?:{bug.blame})", name) for name in names)
 
     return bool(result.faults) and all(map(fits, result.faults))
@@ -49,7 +50,7 @@ def is_right(bug, result):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
+    parser.add_argument("corpus", nargs="?", default="benchmarks.port_corpus")
     parser.add_argument("--name", default="")
     parser.add_argument("--mended", action="store_true", help="also run each port without its bug")
     options = parser.parse_args()

@@ -88,9 +88,9 @@ def diff(
             works = [Work(*paired) for paired in replica_pairs(runner, ours, exact)]
         else:
             works = _pair_ranks(runner, job, problems)
-        notes = list(_warm_ups(works))
         if two_programs:
             _compare_programs(runner, works)
+        notes = list(_warm_ups(works))
         ops = judge(runner, works, progress)
         gathered = [facts for work in works for facts in work.facts]
         findings = _with_results(runner, works) if two_programs else []
@@ -111,6 +111,7 @@ def diff(
             first_nonfinite=coverage.first_nonfinite(dumps[0], ops),
             unrecorded=list(dict.fromkeys(coverage.unrecorded(dumps))),
             outputs=[output for found in findings for output in found.outputs],
+            lone_results=[text for found in findings for text in found.lone],
             first_token=next((found.token for found in findings if found.token), None),
             first_divergence=next((f.divergence for f in findings if f.divergence), None),
             actual_options=dumps[0].options,
@@ -176,7 +177,7 @@ def _compare_programs(runner: TaskRunner, works: Sequence[Work]) -> None:
 def _warm_ups(works: Sequence[Work]) -> Iterator[str]:
     lone = [pair for work in works for pair in work.to_judge if pair.how == WARM_UP]
     ours = sum(pair.actual is not None for pair in lone)
-    aligned = "steps were aligned by their inputs"
+    aligned = "the runs were aligned by their inputs"
     if ours:
         yield f"{aligned}; {ours:,} operators of a warm-up were judged by their references alone"
     if theirs := len(lone) - ours:

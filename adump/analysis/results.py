@@ -35,6 +35,7 @@ class DiffResult:
     outputs: Sequence[Output] = ()  # the run's final results, against the expected run's
     first_token: TokenDifference | None = None  # where two generations part
     first_divergence: Divergence | None = None  # where two trainings part
+    lone_results: Sequence[str] = ()  # final results that only one of two runs computes
     actual_options: Mapping[str, Any] = field(default_factory=dict)  # what each was opened with
     expected_options: Mapping[str, Any] = field(default_factory=dict)
 

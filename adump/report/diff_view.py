@@ -310,6 +310,7 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
     return {
         "passed": result.passed,
         "outputs": result.outputs,
+        "lone_results": result.lone_results,
         "first_token": result.first_token,
         "first_divergence": result.first_divergence,
         "first_fault": first and operator(first),

@@ -12,6 +12,10 @@ from adump.report.text import number
 
 def sentence(result: DiffResult) -> str:
     """Whether the final results agree, and by how much. Empty if none could be compared."""
+    lone = result.lone_results
+    if lone and all(found.close for found in result.outputs):
+        more = f", and {len(lone) - 1:,} more have no counterpart" if len(lone) > 1 else ""
+        return f"the results differ: {lone[0]}{more}"
     outputs = [found for found in result.outputs if found.comparison.basis is not Basis.NOTHING]
     if not outputs:
         return ""

@@ -86,3 +86,16 @@ def test_a_model_whose_forward_is_called_directly_keeps_its_paths():
     model.head = nn.Linear(2, 2)
     with captured(lambda: model.forward(torch.ones(1, 2))) as dump:
         assert variables(dump) == {"head.weight", "head.bias"}
+
+
+def test_a_module_that_is_no_member_is_named_after_each_caller():
+    shared = nn.ReLU()
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return shared(x)
+
+    model, x = nn.Sequential(Block(), Block()), torch.ones(2)
+    with adump.capture("run.h5", torch=True):
+        model(x)
+    assert [op.module for op in adump.open("run.h5").ops] == ["0.ReLU", "1.ReLU"]

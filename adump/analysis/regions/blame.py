@@ -15,6 +15,7 @@ from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnose.diagnosis import History, diagnose
 from adump.analysis.regions import parameters
 from adump.analysis.regions.boundaries import Scope, enclosing
+from adump.analysis.regions.ends import End
 from adump.analysis.regions.likeness import SINGLE, Summary, gap
 from adump.analysis.regions.program import USER
 from adump.analysis.regions.side import Side
@@ -62,6 +63,9 @@ class FaultFinder:
         self._sweep, self._scopes, self._references = sweep, scopes, references
         self._ours, self._theirs = sweep.checker.ours, sweep.checker.theirs
         self._partners, self._paired = partners, set(partners.values())
+        program = self._ours.program
+        self._working = {program.ops[index].module for index in program.written}
+        self._groups: dict[int, Hashable] = {}  # by the operators that a fault has involved
         self._diagnosed: Counter[Hashable] = Counter()
         self._room = _KEPT_ELEMENTS
 
@@ -78,7 +82,11 @@ class FaultFinder:
         theirs = _region(
             self._theirs, match.theirs, lambda s: s.written and checker.is_known(s), self._scopes[1]
         )
-        if data := self._changed_data(site, match.theirs, ours, theirs):
+        # With two weights swapped, each product gives what the other run computes elsewhere.
+        own = [self._ours.program.ops[site.op]], [self._theirs.program.ops[match.theirs.op]]
+        if data := self._changed_data(
+            site, match.theirs, *(own if site.written and not ours else (ours, theirs))
+        ):
             return self._of_data(found, *data)
         side, module, cause = 0, None, None
         if ours:
@@ -86,13 +94,25 @@ class FaultFinder:
         elif theirs and theirs[0].index not in self._paired:
             side, op = 1, theirs[0]
         else:
-            op, module = self._miswired(site)
-            module = theirs[0].module if theirs else module
+            op, module = self._miswired(site, match.theirs)
+            if (reader := self._ours.program.ops[site.op]).type == USER and not theirs:
+                what = "another tensor than the expected one, or another order of its elements"
+                cause = causes.Stated(f"other result: {reader.name} is {what}")
+            # A module that both runs call is not to blame for where the call was put.
+            if theirs and theirs[0].module not in self._working:
+                module = theirs[0].module
+            elif theirs and op.index == site.op:
+                module = _common(op.module, theirs[0].module)
         does = _described(ours), _described(theirs)
         positions = tuple(tuple(other.index for other in ops) for ops in (ours, theirs))
         region = causes.LogicDiffers(*does, match.gap.error, found.by_growth, positions)
         scope = self._scopes[side].get(op.index)
-        group = (side, scope, module) if scope and scope.path else (side, op.index)
+        group: Hashable = (side, scope, module) if scope and scope.path else (side, op.index)
+        behind = () if site.written else self._ours.program.behind(site)
+        if not ours:  # a tensor that is to blame, or whose maker is, has reached another reader
+            group = next((self._groups[u.op] for u in behind if u.op in self._groups), group)
+        for index in [use.op for use in behind] + ([] if side else [op.index]):
+            self._groups.setdefault(index, group)
         check = self._evidence(found, theirs, (op.type, *does))
         standing = Standing(Logic.DIFFERS, cause or region, check, module=module)
         spoilt = self._writer(site) if self._ours.program.ops[site.op].type == USER else site.op
@@ -120,7 +140,7 @@ class FaultFinder:
                     return op, None
         return ours[0], None
 
-    def _miswired(self, site: Use) -> tuple[Operator, str | None]:
+    def _miswired(self, site: Use, other: Use) -> tuple[Operator, str | None]:
         """Both runs computed the values, but this site has others, or has them in another order.
 
         That is the doing of a view, or of the module that passed the tensor on.
@@ -139,9 +159,11 @@ class FaultFinder:
             ):
                 return op, None
         if reader.type == USER:
-            return writer, None
-        around = set(enclosing(writer.module))
-        return reader, next((path for path in enclosing(reader.module) if path in around), "")
+            return writer, reader.module or None
+        expected = self._theirs.program
+        if any(expected.ops[use.op].module == reader.module for use in expected.behind(other)):
+            return reader, None  # it should have taken its own, as from its cache
+        return reader, _common(reader.module, writer.module)
 
     def _changed_data(
         self, site: Use, other: Use, ours: Sequence[Operator], theirs: Sequence[Operator]
@@ -245,6 +267,20 @@ class FaultFinder:
         self._diagnosed[kind] += 1
         worst = result.comparison.worst if op is None else None
         return diagnose(op, pair, worst, History()) or Diagnosis("")
+
+
+def other_shape(end: End, other: End) -> Fault:
+    """The fault of a run that returns more or less than the expected one."""
+    shapes = [list(result.tensor.shape) for result in (end, other)]
+    cause = causes.Stated(f"other result: {end.name} has the shape {shapes[0]}, not {shapes[1]}")
+    standing = Standing(Logic.DIFFERS, cause, module=end.module)
+    return Fault(0, end.op, standing, end.op, (0, end.op), minor=False)
+
+
+def _common(path: str, other: str) -> str:
+    """The innermost module around two."""
+    around = set(enclosing(other))
+    return next((outer for outer in enclosing(path) if outer in around), "")
 
 
 def _region(

@@ -21,6 +21,7 @@ _MOST_INPUTS = 5  # an operator with more, such as an optimizer's, is not known 
 class Counterparts(NamedTuple):
     sites: Sequence[Use]
     sure: bool  # if none of them agrees, the first is the one to hold the site against
+    extra: bool  # this run has more such sites in the call
 
 
 class Scope(NamedTuple):
@@ -95,7 +96,9 @@ class Boundaries:
             close = range(max(at - _MOST_CANDIDATES, 0), min(at + _MOST_CANDIDATES, len(others)))
             nearest = sorted(close, key=lambda other: abs(other - at))[:_MOST_CANDIDATES]
             sure = len(others) in (1, len(ours[call]))
-            return Counterparts([others[other] for other in nearest], sure)
+            return Counterparts(
+                [others[other] for other in nearest], sure, len(ours[call]) > len(others)
+            )
         return None
 
 
@@ -173,4 +176,7 @@ class _Sites:
         known.sort(key=lambda tensor: -tensor.size)
         if not known or len(reads) == 1:
             return None, None
-        return shared[known[0].content_digest()], shared[known[-1].content_digest()]
+        largest, smallest = (shared[known[at].content_digest()] for at in (0, -1))
+        # A fused norm reads its weight beside its input, and an unfused one much later.
+        kind = program.ops[index].type if len(known[0].shape) < 2 else ""
+        return (largest, kind), smallest

@@ -21,7 +21,7 @@ from adump.model.dump import Use
 from adump.model.tensor import Tensor
 
 _MOST_VISITED = 400  # sites of a region that are searched for what was rounded in it
-_RELATED = 0.5  # unrelated tensors are about 1.4 apart
+RELATED = 0.5  # unrelated tensors are about 1.4 apart
 _CANCELLED = 1e-3  # of its recorded size: a sum that is zero but for rounding
 # As in `verdict.growth`: rounding errors grow so much in a region, and larger ones so much.
 _GENTLE_GROWTH, _STEEP_GROWTH, _SMALL_ERROR = 8, 100, 0.1
@@ -162,7 +162,7 @@ class Checker:
             theirs, tolerance = self.theirs.at(other), room.tolerance
             for arrangement in self._arrangements(site, other, flat):
                 found = gap(array, arrangement(theirs))
-                if tolerance < found.error and found.error < _RELATED:
+                if tolerance < found.error and found.error < RELATED:
                     tolerance = self._tolerance(site, other, room)
                 if array.dtype.kind not in "fc":
                     tolerance = 0
@@ -172,7 +172,7 @@ class Checker:
                         self._equal_sources.add(key)
                     return tried[-1]
         best = min(tried, key=lambda match: match.gap.error)
-        if best.gap.error >= _RELATED and array.dtype.kind in "fc":
+        if best.gap.error >= RELATED and array.dtype.kind in "fc":
             if not sure:
                 return None
             best = tried[0]

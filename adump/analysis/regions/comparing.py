@@ -6,22 +6,27 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from adump.analysis.compare.comparison import Comparison, compare_tensors
+from adump.analysis.pair.columns import Columns
+from adump.analysis.pair.operators import pair as pair_operators
 from adump.analysis.pair.pairs import BY_USER, WARM_UP, Pair
 from adump.analysis.regions import outputs
-from adump.analysis.regions.blame import Fault, FaultFinder
+from adump.analysis.regions.blame import Fault, FaultFinder, other_shape
 from adump.analysis.regions.boundaries import Boundaries, module_paths, scopes_of
 from adump.analysis.regions.checks import Checker, Match
 from adump.analysis.regions.end_pairs import Key, pair_ends
 from adump.analysis.regions.ends import End, Role, ends_of
 from adump.analysis.regions.likeness import SINGLE
+from adump.analysis.regions.losses import SCALED_LOSSES, scaled_losses
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.regions.pairing import mended_pairs
 from adump.analysis.regions.program import Program
+from adump.analysis.regions.returns import last_views, returned_in_one_place
 from adump.analysis.regions.side import Side
 from adump.analysis.regions.source_data import share
 from adump.analysis.regions.standings import standings_of
 from adump.analysis.regions.sweep import Sweep
 from adump.analysis.regions.twins import content_of
+from adump.analysis.regions.warm_ups import warm_up_of
 from adump.analysis.verdict.facts import Standing
 from adump.analysis.verdict.gather import FactFinder
 from adump.kernels.expected import Unchecked, operator_precision
@@ -29,6 +34,7 @@ from adump.model.dump import Dump
 from adump.model.errors import DamageError
 from adump.model.operator import ARRAY
 from adump.model.structure import ModuleCall
+from adump.model.summary import Summary
 
 Known = Mapping[int, Comparison]  # by operator: its only output against its partner's
 
@@ -48,6 +54,7 @@ class Findings:
     divergence: Divergence | None = None
     pairs: list[Pair] = field(default_factory=list)  # mended by what the values showed
     standings: list[Standing | None] = field(default_factory=list)  # one for each pair
+    lone: list[str] = field(default_factory=list)  # results that the other run does not compute
     notes: list[str] = field(default_factory=list)
 
 
@@ -57,8 +64,10 @@ def compare_programs(
     """Evaluate both runs, and compare their regions. None if there is nothing to learn by that."""
     try:
         comparison = _Comparison(runs, pairs, finder)
+        if aligned := comparison.pairs_after_warm_up():
+            comparison = _Comparison(runs, aligned, finder)
         if not comparison.is_worthwhile():
-            return None
+            return replace(comparison.as_recorded({}), pairs=aligned) if aligned else None
         with ExitStack() as closing:
             return comparison.by_logic(closing)
     except DamageError:  # the rules for pairs report it
@@ -75,12 +84,13 @@ def compare_results(
         return Findings(notes=[f"the runs' final results were not compared: {error}"])
 
 
-def _calls(dump: Dump, program: Program) -> list[ModuleCall]:
+def _calls(dump: Dump, program: Program, warm_up: set[int]) -> list[ModuleCall]:
     """The module calls that lie among a program's operators."""
     found, first = [], next(iter(program.ops), len(dump.ops))
     for call in reversed(dump.modules):
         if call.ops.start >= first:
-            found.append(call)
+            if warm_up.isdisjoint(call.ops):
+                found.append(call)
         elif call.parent is None:
             break
     return found[::-1]
@@ -90,19 +100,51 @@ class _Comparison:
     def __init__(self, runs: Sequence[Run], pairs: Sequence[Pair], finder: FactFinder) -> None:
         self.runs, self.pairs, self.finder = runs, pairs, finder
         self.partners = {a: e for a, e, _ in pairs if a is not None and e is not None}
-        self.programs = []
+        self.programs: list[Program] = []
+        self.calls: list[list[ModuleCall]] = []
+        self.warm_ups: list[set[int]] = []
         for run, side in zip(runs, ("actual", "expected"), strict=True):
             indices = [getattr(pair, side) for pair in pairs if pair.how != WARM_UP]
             ops = (run.dump.ops[index] for index in sorted(set(indices) - {None}))
             self.programs.append(Program(op for op in ops if op.type != ARRAY))
-        self.calls = [_calls(r.dump, p) for r, p in zip(runs, self.programs, strict=True)]
-        self.ends = [
-            ends_of(program, [call for call in own if call.parent is None and not call.backward])
-            for program, own in zip(self.programs, self.calls, strict=True)
+            self.warm_ups.append({getattr(pair, side) for pair in pairs if pair.how == WARM_UP})
+            self.calls.append(_calls(run.dump, self.programs[-1], self.warm_ups[-1]))
+        self.outermost = [
+            [call for call in own if call.parent is None and not call.backward]
+            for own in self.calls
+        ]
+        self.fixed = [
+            *returned_in_one_place(self.programs, self.outermost),
+            *last_views(self.programs, self.partners),
+        ]
+        self.ends = []
+        for at, program in enumerate(self.programs):
+            fixed = {pair[at].identity: pair[at] for pair in self.fixed}
+            others = (e for e in ends_of(program, self.outermost[at]) if e.identity not in fixed)
+            ends = [*(pair[at] for pair in self.fixed), *others]
+            self.ends.append(sorted(ends, key=lambda end: end.op))
+
+    def pairs_after_warm_up(self) -> list[Pair]:
+        """The pairs anew, if either run has a warm-up that its steps did not show."""
+        ours, theirs = (
+            warm_up_of(self.programs[at], self.outermost[at], self.outermost[1 - at])
+            for at in (0, 1)
+        )
+        if not (ours or theirs):
+            return []
+        rest = [
+            Columns((Summary.of(op) for at, op in program.ops.items() if at not in warm_up), {})
+            for program, warm_up in zip(self.programs, (ours, theirs), strict=True)
+        ]
+        return [
+            *(pair for pair in self.pairs if pair.how == WARM_UP),
+            *(Pair(index, None, WARM_UP) for index in sorted(ours)),
+            *(Pair(None, index, WARM_UP) for index in sorted(theirs)),
+            *pair_operators(rest[0], rest[1], self.finder.rules.pairs),
         ]
 
     def as_recorded(self, known: Known) -> Findings:
-        pairs = pair_ends(self.ends, self.partner_keys())
+        pairs = pair_ends(self.ends, self.fixed, self.partner_keys())
         return self._findings([(*pair, None) for pair in pairs], known)
 
     def is_worthwhile(self) -> bool:
@@ -152,7 +194,7 @@ class _Comparison:
                 for o in outputs.outputs_of(found, unit, exact, offsets)
             ],
             outputs.first_token(dumps, self.ends),
-            outputs.first_divergence(dumps, self.finder.override),
+            outputs.first_divergence(dumps, self.warm_ups, self.finder.override),
         )
 
     def _recorded(self, end: End, other: End, match: Match | None, known: Known) -> Comparison:
@@ -162,6 +204,8 @@ class _Comparison:
         )
         if is_whole and end.op in known and self.partners[end.op] == other.op:
             return known[end.op]
+        if tensor.size != other.tensor.size:
+            return compare_tensors(tensor, other.tensor)
         theirs = outputs.beside(tensor, other.tensor, match and match.arrangement)
         if match and match.real_rows is not None:
             tensor, theirs = (outputs.without_padding(t, match.real_rows) for t in (tensor, theirs))
@@ -175,7 +219,7 @@ class _Comparison:
         sides = [Side(program, finder.references, closing) for program in programs]
         share(sides[0].source_data, sides[1].source_data)
         sites = {
-            end: program.add_reader(end.name, end.tensor, end.sources)
+            end: program.add_reader(end.name, end.tensor, end.sources, end.module)
             for program, ends in zip(programs, self.ends, strict=True)
             for end in ends
         }
@@ -195,20 +239,26 @@ class _Comparison:
         }
         sweep = Sweep(checker, Boundaries(sides, scopes, named), opaque)
         sweep.explore()
-        pairs = pair_ends(self.ends, self.partner_keys(), _contents(sweep))
+        pairs = pair_ends(self.ends, self.fixed, self.partner_keys(), _contents(sweep))
         for end, other in pairs:
             # Integers that were chosen may differ by rounding, and their scores say more.
-            if end.role is not Role.CHOICE:
+            if end.role is not Role.CHOICE and end.tensor.size == other.tensor.size:
                 sweep.results[sites[end]] = sites[other], end.role is not Role.VARIABLE
         paired = {end for pair in pairs for end in pair}
         lone = [[end for end in own if not (end in paired or end.optional)] for own in self.ends]
         sweep.lost = {sites[end] for end in lone[0]}
         sweep.check_results()
+        scaled = scaled_losses(sweep, sides, sites, pairs, lone)
+        sweep.forget(sites[end] for end in scaled)
+        pairs = [pair for pair in pairs if scaled.isdisjoint(pair)]
+        lone = [[end for end in own if end not in scaled] for own in lone]
         matches = [(end, other, sweep.matches.get(sites[end])) for end, other in pairs]
         report = FaultFinder(sweep, scopes, partners, finder.references)
         if sweep.endpoints:
             sweep.find_faults(report)
         faults = [fault for fault in report.faults if not fault.minor] or report.faults
+        resized = [pair for pair in pairs if pair[0].tensor.size != pair[1].tensor.size]
+        faults = faults or [other_shape(*pair) for pair in resized]
         found = self._findings(matches, {})
         grown = [
             output.index - self.runs[0].offset
@@ -223,7 +273,15 @@ class _Comparison:
             theirs.get(pair.expected or 0) if pair.actual is None else ours.get(pair.actual)
             for pair in found.pairs
         ]
-        found.notes = list(_notes(sweep, faults, len(report.faults) - len(faults)))
+        found.notes = [*_notes(sweep, faults), *([SCALED_LOSSES] if scaled else ())]
+        found.lone = [
+            f"{end.name} is only in the {word} run"
+            for word, own, standings in zip(
+                ("actual", "expected"), lone, (ours, theirs), strict=True
+            )
+            for end in own
+            if end.op not in standings
+        ]
         return found
 
 
@@ -258,7 +316,7 @@ def _contents(sweep: Sweep) -> Sequence[Key]:
     return ours, lambda end: [content_of(summaries[end.sources.writers[0]])]
 
 
-def _notes(sweep: Sweep, faults: Sequence[Fault], minor: int) -> Iterable[str]:
+def _notes(sweep: Sweep, faults: Sequence[Fault]) -> Iterable[str]:
     program = sweep.checker.ours.program
     if count := sum(match.real_rows is not None for match in sweep.matches.values()):
         yield f"{count:,} tensors differ only at padded positions, which is not held against them"
@@ -271,7 +329,7 @@ def _notes(sweep: Sweep, faults: Sequence[Fault], minor: int) -> Iterable[str]:
         first = program.ops[min(differing).op].name
         yield (
             f"the runs differ at {len(differing):,} boundaries, first at {first}, but those "
-            "differences do not reach the results"
+            "differences do not reach the results, or by no more than rounding"
         )
     loose = [m.tolerance for m in sweep.agreed.values() if m.agrees and m.gap.error > SINGLE]
     if loose:

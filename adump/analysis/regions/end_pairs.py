@@ -14,11 +14,17 @@ def kind_of(end: End) -> Hashable:
 
 
 def pair_ends(
-    sides: Sequence[Sequence[End]], partners: Sequence[Key], contents: Sequence[Key] = ()
+    sides: Sequence[Sequence[End]],
+    fixed: Sequence[tuple[End, End]],
+    partners: Sequence[Key],
+    contents: Sequence[Key] = (),
 ) -> list[tuple[End, End]]:
-    """By name, by equal `contents`, by being those of `partners`, and last by size and order."""
-    found: dict[End, End] = {}
-    taken: set[End] = set()
+    """By name, by equal `contents`, by being those of `partners`, and last by size and order.
+
+    The `fixed` pairs stand, and may be of two sizes.
+    """
+    found = dict(fixed)
+    taken = set(found.values())
 
     def by(ours: Key, theirs: Key, *, as_many: bool = False) -> None:
         groups: dict[Hashable, tuple[list[End], list[End]]] = defaultdict(lambda: ([], []))

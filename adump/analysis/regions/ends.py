@@ -1,6 +1,6 @@
 """A run's results: what it leaves behind, as against what it computes on the way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -8,12 +8,13 @@ import numpy as np
 from msgspec import structs
 
 from adump.analysis.regions.assembly import assemble
-from adump.analysis.regions.program import Program
+from adump.analysis.regions.program import ITEM, Program
 from adump.model import dtypes
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
 from adump.model.dump import Use
 from adump.model.flow import Sources, Trace
+from adump.model.operator import Operator
 from adump.model.records import Status
 from adump.model.structure import ModuleCall
 from adump.model.tensor import Tensor
@@ -24,7 +25,7 @@ _NEVER = 2**62  # later than any version or operator
 class Role(Enum):
     RETURNED = auto()  # by an outermost module
     UNREAD = auto()  # by any later operator
-    VARIABLE = auto()  # its last value, if that is unread
+    VARIABLE = auto()  # its last value, if that is unread or a forward pass wrote it
     CHOICE = auto()  # integers that were chosen by floating values, as a token is
     SCORES = auto()  # those values. Equal choices alone would prove little
 
@@ -37,6 +38,7 @@ class End:
     name: str
     key: str = ""  # a name that the other run would give it too
     optional: bool = False  # the other run may well lack it
+    module: str = ""  # that returned it
     chosen: bool = False  # it holds integers that depend on computed floating values
 
     @property
@@ -44,20 +46,34 @@ class End:
         """The operator that wrote it last."""
         return self.sources.writers[0].op
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two that stand for one result."""
+        return self.name, self.sources.writers
+
 
 def ends_of(program: Program, calls: Sequence[ModuleCall]) -> list[End]:
     """In the order of the run. `calls` are the forward calls of the outermost modules."""
     found: list[End] = []
     hidden: set[int] = set()  # operators whose results matter only if their module returns them
     for call in calls:
-        if returned := list(_returned(program, call)):
+        if ends := [end for _, end in returned(program, call)]:
             hidden.update(call.ops)
-            found += [end for end in returned if not _used_up(program, end, call)]
+            found += [end for end in ends if not _used_up(program, end, call)]
+    found += [
+        _whole(program, use, Role.UNREAD)
+        for use, tensor in program.values.items()
+        if use in program.readers and tensor.name in _graph_outputs(program.ops[use.op])
+    ]
     taken = {use for end in found for use in end.sources.writers}
     last = {tensor.variable: use for use, tensor in program.values.items() if tensor.variable}
     inner = {
         (program.ops[use.op].parent, tensor.digest): use for use, tensor in program.values.items()
     }
+    for name, use in last.items():
+        # A backward pass reads a batch norm's running figures, but makes nothing of them.
+        if use.op in hidden and use in program.readers:
+            found.append(replace(_whole(program, use, Role.VARIABLE), key=name, optional=True))
     for use, tensor in program.values.items():
         if use in taken or use in program.readers or _is_overwritten(program, use):
             continue
@@ -82,13 +98,21 @@ def ends_of(program: Program, calls: Sequence[ModuleCall]) -> list[End]:
     return sorted(found, key=lambda end: end.op)
 
 
-def _returned(program: Program, call: ModuleCall) -> Iterator[End]:
+def _graph_outputs(op: Operator) -> Collection[str]:
+    """Those of an ONNX node's outputs that are its model's too."""
+    about = op.context.get("onnx")
+    names = about.get("model_outputs") if isinstance(about, dict) else None
+    return names if isinstance(names, list) else ()
+
+
+def returned(program: Program, call: ModuleCall) -> Iterator[tuple[Tensor, End]]:
+    """Each of a call's outputs that the program computed, with its end."""
     for tensor in call.outputs if call.status is Status.OK else ():
         sources = program.sources_of(Trace.of(tensor), call.ops.stop)
         if sources.writers and tensor.size:
             name = f"{call.path} {tensor.name or tensor.label}"
-            if found := _with_data(program, tensor, sources):
-                yield End(found, sources, Role.RETURNED, name)
+            if found := with_data(program, tensor, sources):
+                yield tensor, End(found, sources, Role.RETURNED, name, module=call.path)
 
 
 def _used_up(program: Program, end: End, call: ModuleCall) -> bool:
@@ -143,6 +167,8 @@ def _is_aside(program: Program, end: End, chosen: set[Use]) -> bool:
         return False
     if use.slot and not op.context.get("backward"):
         return True
+    if op.type == ITEM and op.inputs and op.inputs[0].variable:  # an optimizer's count of steps
+        return True
     is_test = end.tensor.dtype_name == "bool" and end.tensor.size == 1
     return is_test or not (_is_floating(end.tensor) or use in chosen)
 
@@ -171,7 +197,7 @@ def _is_floating(tensor: Tensor) -> bool:
     return dtypes.is_floating(tensor.dtype_name)
 
 
-def _with_data(program: Program, tensor: Tensor, sources: Sources) -> Tensor | None:
+def with_data(program: Program, tensor: Tensor, sources: Sources) -> Tensor | None:
     """A view stores no data, so it is read from the values behind it."""
     if tensor.has_data:
         return tensor

@@ -120,6 +120,9 @@ class Evaluation:
         if op.damage or (reference.reads_every_input and _lacks_data(op)):
             raise Unchecked("the dump lacks the values of its inputs")
         inputs = [_standing_for(t, self.given(op.index, slot)) for slot, t in enumerate(op.inputs)]
+        if numbers := self.program.numbers.get(op.index):
+            evaluated = {name: float(self.value(use).item()) for name, use in numbers.items()}
+            op = replace(op, arguments={**op.arguments, **evaluated})
         made = {}
         for tensor, found in zip(op.results, reference.evaluate(op, inputs), strict=False):
             if found is not None and tensor.size:

@@ -1,8 +1,9 @@
 """What two runs came to: their results as recorded, their tokens and their parameters."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -83,7 +84,9 @@ def outputs_of(
     has_returned = any(end.role is Role.RETURNED for end, _, _ in compared)
     found = []
     for end, other, comparison in compared:
-        if end.optional or (end.role is Role.SCORES and has_returned):
+        if (end.optional and end.role is not Role.VARIABLE) or (
+            end.role is Role.SCORES and has_returned
+        ):
             continue
         error = growth.relative_error(comparison)
         if end.role is Role.VARIABLE and math.isfinite(error):
@@ -164,27 +167,51 @@ def _margin(step: Step, ends: Sequence[End], row: int, own: int, other: int) -> 
     return float(scores[own]) - float(scores[other])
 
 
-def first_divergence(dumps: Sequence[Dump], override: Override) -> Divergence | None:
+def first_divergence(
+    dumps: Sequence[Dump], warm_ups: Sequence[Container[int]], override: Override
+) -> Divergence | None:
     """Steps are aligned by their order, and parameters by their names."""
-    for (number, ours), (_, theirs) in zip(*map(_parameters_by_step, dumps), strict=False):
+    for ours, theirs in zip(*map(_training_steps, dumps, warm_ups), strict=False):
         wrong = {}
-        for name, tensor in ours.items():
-            if name in theirs and tensor.shape == theirs[name].shape:
-                found = compare_tensors(tensor, theirs[name], override)
+        for name in sorted(ours.trained | theirs.trained):
+            if name in ours.values and name in theirs.values:
+                actual, expected = _as_stored(ours.values[name]), _as_stored(theirs.values[name])
+                found = compare_tensors(actual, expected, override)
                 if not found.passed and found.mismatched:
                     wrong[name] = found
         if wrong:
             worst = max(wrong, key=lambda name: growth.relative_error(wrong[name]))
-            return Divergence(number, worst, wrong[worst], len(wrong) - 1)
+            return Divergence(ours.number, worst, wrong[worst], len(wrong) - 1)
     return None
 
 
-def _parameters_by_step(dump: Dump) -> Iterator[tuple[int, Mapping[str, Tensor]]]:
-    """The parameters that each step wrote, as it left them. A parameter has a gradient."""
+class _Trained(NamedTuple):
+    number: int
+    values: Mapping[str, Tensor]  # each variable as the step wrote it, or else as it read it
+    trained: set[str]  # those that it wrote, and that have a gradient
+
+
+def _training_steps(dump: Dump, warm_up: Container[int]) -> Iterator[_Trained]:
     for step in dump.steps:
-        if step.kind is StepKind.TRAINING:
-            names, written = set[str](), dict[str, Tensor]()
+        if step.kind is StepKind.TRAINING and not _is_within(step.ops, warm_up):
+            names, values, written = set[str](), dict[str, Tensor](), set[str]()
             for op in map(dump.ops.__getitem__, step.ops):
                 names.update(tensor.variable for tensor in op.tensors)
-                written |= {t.variable: t for t in op.results if t.place and t.place.written}
-            yield step.number, {n: t for n, t in written.items() if f"{n}.grad" in names}
+                for tensor in op.inputs:
+                    if tensor.variable and tensor.has_data:
+                        values.setdefault(tensor.variable, tensor)
+                for tensor in op.results:
+                    if tensor.variable and tensor.place and tensor.place.written:
+                        values[tensor.variable] = tensor
+                        written.add(tensor.variable)
+            yield _Trained(step.number, values, {n for n in written if f"{n}.grad" in names})
+
+
+def _is_within(ops: range, warm_up: Container[int]) -> bool:
+    """For the most part: a step may begin or end with the making of the next one's inputs."""
+    return 2 * sum(index in warm_up for index in ops) > len(ops)
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A product reads a transposed view of its weight."""
+    return Tensor.of(tensor.numpy().transpose(tensor.order)) if tensor.strides else tensor

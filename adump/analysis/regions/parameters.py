@@ -22,12 +22,12 @@ def loading_mistake(
     is_square = actual.ndim > 1 and actual.shape[-1] == actual.shape[-2]
     if is_square and gap(actual.swapaxes(-1, -2), expected).within(SINGLE):
         return "transposed", "is transposed"
+    if actual.size > 1 and (actual == actual.flat[0]).all():
+        return "not loaded", f"is all {actual.flat[0]:g}, as if it was not loaded"
     if keys[0] is not None and keys[0] != keys[1] and (other := _holder(theirs, keys[0])):
         if keys[1] is not None and _holder(ours, keys[1]) == other:
             return "swapped", f"is swapped with {other}"
         return "misplaced", f"holds the expected run's {other}"
-    if actual.size > 1 and (actual == actual.flat[0]).all():
-        return "not loaded", f"is all {actual.flat[0]:g}, as if it was not loaded"
     return None
 
 

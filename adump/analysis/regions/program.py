@@ -10,6 +10,8 @@ from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 
 USER = "its user"
+ITEM = "aten._local_scalar_dense.default"
+_ROUND = 0.25
 
 
 def read_at(index: int, slot: int) -> Use:
@@ -30,22 +32,29 @@ class Program:
         self.written: dict[int, list[Use]] = {}  # by operator, for those that wrote any
         self.sources: dict[int, list[Sources]] = {}  # for each input of each operator
         self.readers: dict[Use, list[tuple[int, int]]] = defaultdict(list)  # operator and slot
+        self.numbers: dict[int, dict[str, Use]] = {}  # the arguments that `item()` gave
         self._producers = producers = Producers()
+        items: dict[float, Use] = {}
         for op in ops:
             self.ops[op.index] = op
             producers.enter(op.index, op.parent)
             self.sources[op.index] = [self._of_input(op, tensor) for tensor in op.inputs]
+            given = op.arguments.items() if items else ()
+            if found := {k: items[v] for k, v in given if type(v) is float and v in items}:
+                self.numbers[op.index] = found
             for use, tensor in results_of(op) if op.status is Status.OK else ():
                 trace = _trace(op, tensor)
                 if _is_value(op, tensor, trace):
                     self.values[use] = tensor
                     self.written.setdefault(op.index, []).append(use)
                     producers.add(use, trace)
+                    if number := _item(op, tensor):
+                        items[number] = use
                 elif trace.place:
                     producers.add(use, trace._replace(content=""))
         for index in self.written:
-            for slot, found in enumerate(self.sources[index]):
-                for use in found.writers:
+            for slot, sources in enumerate(self.sources[index]):
+                for use in sources.writers:
                     self.readers[use].append((index, slot))
         self.readers = dict(self.readers)
         # Without them, nothing links a slice to the tensor that it was taken from.
@@ -66,10 +75,10 @@ class Program:
         whole = writers == (found.copy_of,)
         return found._replace(writers=writers, whole=whole, exact=False, copy_of=None)
 
-    def add_reader(self, name: str, tensor: Tensor, sources: Sources) -> Use:
+    def add_reader(self, name: str, tensor: Tensor, sources: Sources, module: str = "") -> Use:
         """Add an operator, after all others, that only reads. It stands for the program's user."""
         index = next(reversed(self.ops)) + 1
-        self.ops[index] = Operator(index, USER, name, inputs=(tensor,))
+        self.ops[index] = Operator(index, USER, name, inputs=(tensor,), module=module)
         self.sources[index] = [sources]
         for use in sources.writers:
             self.readers.setdefault(use, []).append((index, 0))
@@ -91,6 +100,14 @@ class Program:
     def read_by(self, index: int) -> list[Use]:
         """The values that an operator reads."""
         return [use for found in self.sources[index] for use in found.writers]
+
+
+def _item(op: Operator, result: Tensor) -> float | None:
+    """What `item()` gave, unless it is so round that a constant of the program's may equal it."""
+    if op.type != ITEM or result.dtype_name != "float64" or result.size != 1:
+        return None
+    number = float(result.numpy().item())
+    return number if number % _ROUND else None
 
 
 def _trace(op: Operator, tensor: Tensor) -> Trace:

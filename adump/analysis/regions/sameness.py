@@ -1,11 +1,15 @@
 """Whether two runs are one program on the same data, which the rules for pairs can judge alone."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 
 from adump.analysis.pair.pairs import Pair
 from adump.analysis.verdict.differences import changed_call
 from adump.model.dump import Dump
+from adump.model.structure import ModuleCall
 from adump.model.tensor import Tensor
+
+_MOST_CALLS = 3000  # of modules, from the end of a run: several calls of a large model
 
 
 def are_one_program(ours: Dump, theirs: Dump, pairs: Sequence[Pair]) -> bool:
@@ -29,7 +33,18 @@ def are_one_program(ours: Dump, theirs: Dump, pairs: Sequence[Pair]) -> bool:
                 return False
             if (a.digest != e.digest or not a.digest) and (not a.place or a.place.written):
                 written.add((_identity(a), _identity(e)))
+    # The same operators may yet return their results in other places.
+    for call, other_call in zip(_last_calls(ours), _last_calls(theirs), strict=False):
+        for a, e in zip(call.outputs, other_call.outputs, strict=False):
+            same = a.digest == e.digest or (_identity(a), _identity(e)) in written
+            if not same or (a.name, a.shape) != (e.name, e.shape):
+                return False
     return True
+
+
+def _last_calls(dump: Dump) -> Iterator[ModuleCall]:
+    calls = itertools.islice(reversed(dump.modules), _MOST_CALLS)
+    return (call for call in calls if call.parent is None and not call.backward)
 
 
 def _identity(tensor: Tensor) -> Hashable:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from adump.analysis.regions.boundaries import Boundaries
-from adump.analysis.regions.checks import Checker, Match, Room, own_room
+from adump.analysis.regions.checks import RELATED, Checker, Match, Room, own_room
 from adump.analysis.regions.likeness import EXACT, Arrangement, Gap, Summary
 from adump.analysis.regions.program import USER
 from adump.analysis.regions.twins import content_of
@@ -25,6 +25,7 @@ from adump.model.dump import Use
 # A permuted MLP differs at three boundaries in a row, and is right all the same.
 _PATIENCE = 4
 _MOST_VISITED = 2000
+_NEARLY = 0.05  # a relative error
 
 
 class Taint(NamedTuple):
@@ -84,6 +85,14 @@ class Sweep:
 
     def check_results(self) -> None:
         self._visit([site.op for site in self.results])
+
+    def forget(self, results: Iterable[Use]) -> None:
+        """Let these results differ."""
+        for site in results:
+            self.results.pop(site, None)
+            self.matches.pop(site, None)
+            self.endpoints.discard(site)
+            self.lost.discard(site)
 
     def find_faults(self, report: Callable[[Difference], Callable[[bool], None]]) -> None:
         """Find what the endpoints' differences come from.
@@ -232,7 +241,12 @@ class Sweep:
             twin = self.agreed.get(site)
             if twin and twin.theirs in found.sites:
                 return state._replace(taint=None)
-            match = self.checker.against(site, found.sites, found.sure, state.room)
+            # A right value that one run reads once more than the other is no sign of a fault.
+            is_right = all(use in self.agreed for use in self._program.behind(site))
+            extra = found.extra and is_right and not (site.written or self._side.is_source(site))
+            match = self.checker.against(site, found.sites, found.sure and not extra, state.room)
+            if match and match.gap.error >= RELATED and site.written and not state.taint:
+                match = self._as_insertion(site, state.room) or match
         else:
             match = None
         if match is None:
@@ -253,6 +267,14 @@ class Sweep:
             return _State(near=match.theirs.op if not self._side.is_source(site) else state.near)
         suspect, depth = state.taint or Taint(site, 0)
         return state._replace(taint=Taint(suspect, depth + site.written))
+
+    def _as_insertion(self, site: Use, room: Room) -> Match | None:
+        """A value that is nearly what its region began with is that, changed by extra work."""
+        size = self._program.tensor(site).size
+        inputs = (match.theirs for use, match in self._inputs(site) if use.written)
+        others = [use for use in inputs if self.checker.theirs.program.tensor(use).size == size]
+        found = self.checker.against(site, others[:1], False, room) if others else None
+        return found if found and found.gap.error < _NEARLY else None
 
     def _inputs(self, site: Use) -> list[tuple[Use, Match]]:
         """The agreeing sites that a site's region begins at."""
@@ -302,7 +324,8 @@ class Sweep:
     def _end_probe(self) -> None:
         if probe := self._probe:
             self._probe, after = None, self.matches.get(probe.endpoint)
-            unmoved = after and not after.agrees and math.isfinite(probe.error)
+            seen_again = probe.endpoint.op not in self._queued
+            unmoved = seen_again and after and not after.agrees and math.isfinite(probe.error)
             probe.mattered(not (after and unmoved and math.isclose(after.gap.error, probe.error)))
 
 

@@ -116,7 +116,8 @@ class _Rank:
         upstream = Upstream(inputs, self._argument_cause(facts, index), inside, before, region)
         result = self.results[at] = decide(structs.replace(facts, upstream=upstream))
 
-        culprit = index if result.verdict is Verdict.FAULT else inner
+        is_cause = result.verdict is Verdict.FAULT or _has_other_weights(facts, result)
+        culprit = index if is_cause else inner
         if culprit is not None and parent is not None:
             self._fault_inside.setdefault(parent, culprit)
         unchecked = result.verdict is Verdict.UNCHECKED
@@ -171,6 +172,12 @@ class _Rank:
                 unjudged = causes.WrongInput(label, origin=Origin(op, Verdict.UNCHECKED))
                 found.append(unjudged if written.unchecked else causes.OtherProducer(label, op))
         return min(found, key=lambda cause: cause.origin is None, default=None), is_source
+
+
+def _has_other_weights(facts: Facts, result: OpResult) -> bool:
+    """Unlike its other inputs, these are not made by the operator around it."""
+    differing = (found.label for found in facts.inputs if found.beyond_tolerance)
+    return result.is_source and any(label in facts.subject.variables for label in differing)
 
 
 def _origin(result: OpResult, index: int, inputs: Cause | None) -> Origin | None:

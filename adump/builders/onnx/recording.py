@@ -83,6 +83,8 @@ class Recording(Walk):
             "inputs": slots,
             "outputs": [bool(name) for name in node.output],
         }
+        if not step.scope and (given := [n for n in node.output if n in step.graph.outputs]):
+            about["model_outputs"] = given
         unrolls = self.can_unroll(node)
         traits = Traits(with_children=unrolls, random=unrolls and is_random(node))
         details = OperatorDetails(module=module_of(node), context={"onnx": about} | traits.stored())

@@ -31,11 +31,18 @@ class ModulePaths:
         self.running = Running()
         self.models: Any = WeakIdKeyDictionary()  # used as a set
         self._named: Any = WeakIdKeyDictionary()
+        self._shared: Any = WeakIdKeyDictionary()  # used as a set; see `called`
         self._found_model = found_model
 
     def of(self, module: Any) -> Named:
         found: Named | None = self._named.get(module)
         return found or self._discover(module)
+
+    def called(self, module: Any) -> Named:
+        """A module that is no member and has no parameters is named anew after each caller."""
+        if module in self._shared and self.running.module not in (None, module):
+            del self._named[module]
+        return self.of(module)
 
     def members(self, path: str) -> tuple[str, dict[str, str]]:
         """The prefix of a module's members, and the class of each by its path."""
@@ -56,6 +63,8 @@ class ModulePaths:
             self._add_members(outer, self.of(outer).prefix)  # it may have gained one
             if module not in self._named:
                 self._add_members(module, f"{self.running.path}.{type(module).__name__}")
+                if next(module.parameters(), None) is None and not any(module.children()):
+                    self._shared[module] = True
         found: Named = self._named[module]
         return found
 

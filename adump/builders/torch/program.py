@@ -125,7 +125,7 @@ class Program:
             return original(called, *args, **kwargs)
         module = internals.uncompiled(called)
         outer, outer_path, top = running.module, running.path, self._stack.top
-        path = self.variables.paths.of(module).path
+        path = self.variables.paths.called(module).path
         # Positional names let a diff pair two implementations of a module.
         given = {f"args[{position}]": value for position, value in enumerate(args)} | kwargs
         traced = torch._C._get_tracing_state() is not None  # then even a shape is a tensor
