@@ -7,6 +7,7 @@ demo: .venv-demo/installed
 	@echo; echo "To have the adump command: source .venv-demo/bin/activate"
 
 test: .venv/installed
+	.venv/bin/python -m compileall -q adump  # the tests start many processes
 	.venv/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/installed

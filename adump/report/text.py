@@ -13,6 +13,8 @@ from adump.report.shortening import shorten_names
 WIDTH = 100
 _LABEL = 11
 _MOST_FIELDS = 10
+_BATCH_ROWS = 4096
+_MOST_SHORTENED = 10_000  # names in one column; each takes some 50 microseconds
 
 
 def safe(text: object) -> str:
@@ -99,21 +101,41 @@ def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], most: Sequence[int]
 ) -> Iterator[str]:
     """Aligned columns of at most `most` characters each; the last takes what is left."""
-    cells = [list(header), *([safe(cell) for cell in row] for row in rows)]
-    widths = [min(max(len(row[at]) for row in cells), limit) for at, limit in enumerate(most)]
-    rest = max(WIDTH - sum(widths) - 2 * len(widths), 12)
-    widths.append(rest)
-    # Only the last column can hold sentences, and it holds names if no cell has a space.
-    is_prose = any(" " in row[-1] for row in cells[1:])
-    named = widths[:-1] if is_prose else widths
-    short = [shorten_names((row[at] for row in cells), width) for at, width in enumerate(named)]
-    for row in cells:
-        fitted = [names.get(cell, cell) for cell, names in zip(row, short, strict=False)]
-        fitted += [clip(row[-1], rest)] if is_prose else []
-        yield "  ".join(map(str.ljust, fitted, widths)).rstrip()
+    columns = list(zip(*rows, strict=True))
+    return table_of_columns(header, columns or [()] * len(header), most)
 
 
 def table_of_columns(
     header: Sequence[str], columns: Sequence[Sequence[object]], most: Sequence[int]
 ) -> Iterator[str]:
-    return table(header, zip(*columns, strict=True), most)
+    """As `table`. It works on a batch of rows at a time, since there may be millions."""
+    widths = [
+        min(max([len(title), *(max(map(len, cells)) for cells in _batches(column))]), limit)
+        for title, column, limit in zip(header, columns, most, strict=False)
+    ]
+    line = "".join(f"{{:{width}}}  " for width in widths) + "{}"
+    widths.append(max(WIDTH - sum(widths) - 2 * len(widths), 12))
+    yield line.format(*map(clip, header, widths)).rstrip()
+    # Only the last column can hold sentences, and it holds names if no cell has a space.
+    is_prose = any(" " in "".join(cells) for cells in _batches(columns[-1]))
+    has_names = [True] * (len(columns) - 1) + [not is_prose]
+    fitted = map(_fitted, columns, widths, has_names)
+    yield from map(str.rstrip, map(line.format, *map(itertools.chain.from_iterable, fitted)))
+
+
+def _batches(column: Sequence[object]) -> Iterator[list[str]]:
+    for start in range(0, len(column), _BATCH_ROWS):
+        cells = list(map(str, column[start : start + _BATCH_ROWS]))
+        yield cells if "".join(cells).isprintable() else list(map(safe, cells))
+
+
+def _fitted(column: Sequence[object], width: int, has_names: bool) -> Iterator[list[str]]:
+    """Names keep what tells them apart, unless there are too many for anyone to read."""
+    long: dict[str, None] = {}
+    for cells in _batches(column) if has_names else ():
+        if len(long) <= _MOST_SHORTENED and max(map(len, cells)) > width:
+            long |= {cell: None for cell in cells if len(cell) > width}
+    short = shorten_names(itertools.islice(long, _MOST_SHORTENED), width)
+    for cells in _batches(column):
+        fits = max(map(len, cells)) <= width
+        yield cells if fits else [short.get(cell) or clip(cell, width) for cell in cells]
