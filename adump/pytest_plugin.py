@@ -88,7 +88,9 @@ def _diff_command(path: Path, judge: Mapping[str, Any]) -> str:
     from adump.report.text import command
 
     with adump.open(path) as dump:
-        words = References(judge.get("references")).words({op.type: 0 for op in dump.ops}) or []
+        words = References(judge.get("references")).words({op.type: 0 for op in dump.ops})
+    if words is None:  # a reference lives inside the test, where no command can reach it
+        return command("ls", path)
     for name in ("rtol", "atol", "rules"):
         words += [] if judge.get(name) is None else [f"--{name}", str(judge[name])]
     expected = [judge["expected"]] if isinstance(judge.get("expected"), str | Path) else []

@@ -36,12 +36,11 @@ def diff(
     from adump.analysis.compare import fast
     from adump.report import diff_view, formats
     from adump.report.text import safe
-    from adump.storage.outputs import check_output
 
     options.one_format(as_json, as_csv)
     paths = [actual] if expected is None else [actual, expected]
     if html:
-        check_output(html, overwrite, paths)
+        options.check_report(html, overwrite, opener, paths, settings["rules"])
     result = judging.judge(paths, opener, references=options.references(references), **settings)
     if as_json:
         options.echo_pieces(formats.json_pieces(diff_view.diff_data(result)))

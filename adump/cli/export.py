@@ -44,7 +44,7 @@ def export(
         )
         if not found:
             raise AdumpError(f"{dump} has no tensor data to export; capture it in full mode")
-        exporting.export(found, output, kind, overwrite, [part.path for part in opened.parts()])
+        exporting.export(found, output, kind, overwrite, opened.files())
     lines = text.paragraph(f"wrote {output}: {text.plural(len(found), 'tensor')}")
     changes = {t.dtype_name: exporting.exported_dtype(t, kind).name for _, t in found.values()}
     for old, new in changes.items():

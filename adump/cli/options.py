@@ -97,6 +97,19 @@ def references(words: Sequence[str]) -> dict[str, str]:
     return functions("--reference", typed)
 
 
+def check_report(
+    path: Path, overwrite: bool, opener: Opener, dumps: Iterable[Path], rules: Path | None = None
+) -> None:
+    """Before any work, refuse a report that would replace a file that it is made from."""
+    from adump.storage.outputs import check_output
+
+    read = [rules] if rules else []
+    for dump in dumps if path.exists() else ():
+        with opener(dump) as opened:
+            read += opened.files()
+    check_output(path, overwrite, read)
+
+
 def one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise AdumpError("--json and --csv both print to standard output; choose one")

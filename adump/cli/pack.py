@@ -67,9 +67,9 @@ def pack(
     from adump.storage.copy import write_copy
     from adump.storage.outputs import check_output
 
-    why_not = ""
+    why_not, built_in = "", None
     try:
-        NamedReference.parse(reference or op_type)
+        built_in = NamedReference.parse(reference or op_type)
         context = {JUDGED_AS: reference or op_type}
     except AdumpError as error:
         if reference:
@@ -96,7 +96,9 @@ def pack(
             precision=dtypes.precision(precision).name if precision else "",
             context=context,
         )
-        write_copy(Dump(path, "adump", [op]), path, overwrite=overwrite)
+        if built_in:
+            built_in.check_reads(op, op.arguments)
+        write_copy(Dump(files[0], "adump", [op]), path, overwrite=overwrite)
     lines = text.paragraph(f"wrote {path}: one operator of type {op_type}")
     for tensor in op.tensors:
         lines += text.field(tensor.label, f"{tensor.name}  {tensor.signature}".strip())

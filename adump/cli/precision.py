@@ -50,12 +50,11 @@ def precision(
     from adump.analysis.precision import results, study
     from adump.report import formats, precision_view
     from adump.report.text import safe
-    from adump.storage.outputs import check_output
 
     options.one_format(as_json, as_csv)
     paths = [path for path in (dump, expected) if path]
     if html:
-        check_output(html, overwrite, paths)
+        options.check_report(html, overwrite, opener, paths)
     functions = options.references(references)
     with contextlib.ExitStack() as stack:
         dumps = [stack.enter_context(opener(path)) for path in paths]

@@ -92,7 +92,7 @@ def run(
     from adump.storage.outputs import check_output
 
     settings = {name: value for name, value in settings.items() if value not in (None, ())}
-    read = [Path(target), inputs] if inputs else [Path(target)]
+    read = [Path(word) for word in (target, inputs, *args) if word]
     if target.lower().endswith(".onnx") and not module:
         from adump.builders.onnx.capture import OnnxRun
 

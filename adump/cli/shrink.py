@@ -65,9 +65,10 @@ def shrink(
 
     given = options.references(references)
     with opener(dump) as source, redirect_stdout(sys.stderr):  # a kernel may print
-        check_output(output, overwrite, [part.path for part in source.parts()])
-        op, known = _chosen(source, key, given), References(given)
+        known = References(given)
         ways = chosen_kernels(source, options.functions("--kernel", kernels))
+        check_output(output, overwrite, source.files())
+        op = _chosen(source, key, given)
         if ways and op.type not in ways:
             raise AdumpError(f"op {op.index} is of type {op.type}; give --kernel for that type")
         try:

@@ -14,6 +14,7 @@ class OwnOperator:
     kernel: str = ""  # what a replay runs
     input_axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     output_axes: tuple[str, ...] = ()  # if it has any, the first is the batch
+    arguments: str = ""  # where their names are listed, if its reference reads any
 
 
 OPERATORS = (
@@ -27,6 +28,7 @@ OPERATORS = (
     OwnOperator(
         Patterns("types", ["Resize", "Upsample", "aten.upsample_*", "aten._upsample_*"]),
         "adump.kernels.resizing.reference:reference_for",
+        arguments="adump.kernels.resizing.plan:ATTRIBUTES",
     ),
 )
 _NONE = OwnOperator(Patterns("types", ()), "")

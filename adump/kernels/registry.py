@@ -9,7 +9,7 @@ from adump.kernels.catalogue import aliases
 from adump.kernels.expected import Reference
 from adump.kernels.references.function import FunctionReference, Options
 from adump.kernels.references.named import NamedReference, built_in_reference
-from adump.kernels.user_code.loading import absolute, load_function, name_of, spec_of
+from adump.kernels.user_code.loading import absolute, being_loaded, load_function, name_of, spec_of
 from adump.model import extensions
 from adump.model.errors import invalid
 from adump.model.operator import Operator
@@ -48,7 +48,7 @@ def reference(
     def register(function: F) -> F:
         if options != Options():  # on the function, so that they hold however it is named
             function.__dict__["adump_options"] = options
-        _registered[op_type] = FunctionReference(function)
+        _registered[op_type] = FunctionReference(function, registered_by=being_loaded())
         return function
 
     return register
@@ -86,16 +86,18 @@ class References:
 
     def words(self, op_types: Iterable[str]) -> list[str] | None:
         """The options that give a command the same references for these types, if any can."""
-        words = []
+        given, here = [], f"{Path.cwd()}/"
         for op_type in (op_type for op_type in op_types if op_type in self._by_type):
             found = self._by_type[op_type]
             if isinstance(found, NamedReference):
-                words += ["--reference", f"{op_type}={found}"]
+                given.append(f"{op_type}={found}")
             elif isinstance(found, FunctionReference) and (spec := name_of(found.function)):
-                words += ["--reference", f"{op_type}={spec.removeprefix(f'{Path.cwd()}/')}"]
+                given.append(f"{op_type}={spec.removeprefix(here)}")
+            elif isinstance(found, FunctionReference) and found.registered_by:
+                given.append(found.registered_by.removeprefix(here))
             else:
                 return None
-        return words
+        return [word for one in dict.fromkeys(given) for word in ("--reference", one)]
 
     def find(self, op: Operator) -> Reference | None:
         """The operator's reference, or None. Raises `Unchecked` if it has an unusable one."""

@@ -114,6 +114,7 @@ class Dump:
     stopped: bool = False  # whether capture stopped early while the program continued
     options: Mapping[str, Any] = field(default_factory=dict)  # what it was opened with
     left_out: Sequence[str] = ()  # the files of its folder that were not read
+    found_files: Sequence[Path] = ()  # those that another tool's dump was read from
 
     def __post_init__(self) -> None:
         self.path = Path(self.path)
@@ -132,6 +133,10 @@ class Dump:
     def parts(self) -> Sequence["Dump"]:
         """The dumps that this one is made of: one for each rank of a run, or just itself."""
         return [self]
+
+    def files(self) -> list[Path]:
+        """What it is read from, which no output may replace."""
+        return [file for part in self.parts() for file in (part.path, *part.found_files)]
 
     def placed_parts(self) -> list[tuple["Dump", int]]:
         """The other dumps that this one is made of, each with the index of its first operator."""

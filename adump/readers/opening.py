@@ -126,6 +126,7 @@ def _open_foreign(
     dump: Dump = read(root, files, overrides, problems)
     if problems and not dump.ops:
         raise AdumpError(problems[0])
+    dump.found_files = list(files)
     return dump
 
 

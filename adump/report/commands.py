@@ -22,11 +22,13 @@ def after_fault(result: DiffResult, op: OpResult) -> Iterator[tuple[str, str]]:
     if op.verdict is not Verdict.FAULT or op.against is Against.REGION or in_memory:
         yield "next", command("show", result.actual, op.index, *ours)
         return
-    cases = [free_name("case")]
+    first = result.first_fault
+    stem = "case" if first is None or first.index == op.index else f"case-op{op.index}"
+    cases = [free_name(stem)]
     yield "next", command("convert", result.actual, "--op", op.index, "-o", cases[0], *ours)
     words = _judging_words(result, op)
     if op.against is Against.DUMP:
-        cases.append(free_name("expected-case"))
+        cases.append(free_name(f"expected-{stem}"))
         # Across ranks, the partner is in the same dump.
         source, options = (result.expected, theirs) if result.expected else (result.actual, ours)
         yield "and", command("convert", source, "--op", op.expected_index, "-o", cases[1], *options)

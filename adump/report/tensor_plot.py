@@ -41,7 +41,7 @@ def plot_tensor(
         title += f"  at {spelled(key)}"
     if not tensor.size:
         raise AdumpError(f"{title} is empty, so there is nothing to draw")
-    with new_file(path, overwrite, [dump.path]) as scratch:
+    with new_file(path, overwrite, dump.files()) as scratch:
         scratch.write_bytes(plots.encode(draw(tensor, title), kind))
 
 

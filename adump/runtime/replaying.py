@@ -90,7 +90,7 @@ def replay(
     timeout = None if timeout is None else config.timeout("timeout", timeout)
     with contextlib.ExitStack() as stack:
         source = dump if isinstance(dump, Dump) else stack.enter_context(open_dump(dump))
-        check_output(Path(output), overwrite, [part.path for part in source.parts()])
+        check_output(Path(output), overwrite, source.files())
         exact = chosen_references(source, use_reference, References(references))
         named = matching(source, ops)
         indices = sorted({*named, *exact}) if named else None

@@ -28,7 +28,7 @@ def write_copy(
     compress: bool = False,
 ) -> tuple[int, list[str]]:
     """Copy all operators, or those at `indices`. Return their count, and what was damaged."""
-    with new_file(path, overwrite, [part.path for part in dump.parts()]) as scratch:
+    with new_file(path, overwrite, dump.files()) as scratch:
         copier = _Copier(Writer(scratch, overwrite=True, compress=compress))
         try:
             source = {"file": dump.path.name, "format": dump.format}

@@ -56,3 +56,25 @@ def test_a_file_that_does_not_fit_is_named(cli, tensor, words):
     done = cli("pack", "--type", "K", "--input", tensor, "--output", "x.npy", "-o", "case.h5")
     assert (done.code, Path("case.h5").exists()) == (2, False)
     assert words in done.err
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attr", "words"),
+    [
+        ("aten.add", "alhpa=2", "Did you mean 'alpha'"),
+        ("aten.add", "alpha=two", "does not fit"),
+        ("Resize", "mdoe=linear", "Did you mean 'mode'"),
+    ],
+)
+def test_an_attribute_that_the_reference_would_ignore_is_refused(cli, op_type, attr, words):
+    np.save("x", X)
+    files = ("--input", "x.npy", "--input", "x.npy", "--output", "x.npy", "-o", "case.h5")
+    done = cli("pack", "--type", op_type, "--attr", attr, *files)
+    assert (done.code, Path("case.h5").exists()) == (2, False)
+    assert words in done.err
+
+
+def test_overwrite_replaces_the_output_but_no_input(cli):
+    np.save("x", X)
+    words = ("pack", "--type", "K", "--input", "x.npy", "--output", "x.npy", "--overwrite", "-o")
+    assert [cli(*words, path).code for path in ("case.h5", "case.h5", "x.npy")] == [0, 0, 2]

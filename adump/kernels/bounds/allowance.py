@@ -125,6 +125,7 @@ class Allowance:
     trusted_error: Array | None = None
     linear: bool = False  # so its sensitivity is the size of the terms that it adds
     largest_input: float = 0.0
+    lost: Array | None = None  # see `Runs.losses`
 
     @cached_property
     def _of_exact(self) -> Magnitudes:
@@ -181,6 +182,8 @@ class Allowance:
             step = np.minimum(_OTHER_FORM * error, how.accumulator * self.largest_input)
             excused = np.where(error > most, most + step, np.minimum(_TRUSTED_MARGIN * error, most))
             noise = np.maximum(noise, excused)
+        if self.lost is not None:
+            noise = np.maximum(noise, _sizes(self.lost, box))
         shared = how.shared * size if how.shared else 0.0
         return Limits(rounding, np.asarray(noise), shared, how.underflow)
 

@@ -39,6 +39,8 @@ class Runs:
     nudged: Callable[[Nudge], Arrays]  # in float64, with each floating input nudged
     trusted: Callable[[], Arrays] = dict  # by another implementation, in the kernel's precision
     shared_fault: str = ""  # the note for a fault that the trusted implementation has too
+    # Noise that any kernel may have, beyond what the problem explains, from so many samples.
+    losses: Callable[[int], Arrays] = lambda samples: {}
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
@@ -177,6 +179,7 @@ def _allowances(
             sensitivity.refine(coherent=sensitivity.rounds < 3 and how.terms > terms.SHORT_SUM)
         scattered = sensitivity.scattered.get(key)
         allowance = replace(allowance, scattered=scattered, coherent=sensitivity.coherent.get(key))
+        allowance = replace(allowance, lost=runs.losses(2 * rounds).get(key))
         if how.narrow and rounds == 1 and scattered is not None:
             amplifies = (scattered > MOST_AMPLIFIED * np.abs(exact)).any()
             adds = how.kind is Kind.SUM or not amplifies or sensitivity.is_linear(key)

@@ -88,6 +88,7 @@ class FunctionReference(Reference):
 
     function: Callable[..., Any] | str  # or "module:function", which any process can load
     prefers: str = ""  # the framework to try first, unless the function's annotations name one
+    registered_by: str = ""  # the module or file that registers it whenever that is loaded
     _dialects: Choices[str] = field(default_factory=Choices, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -134,6 +135,7 @@ class FunctionReference(Reference):
             arrange(exact),
             with_nudge,
             in_float32,
+            losses=self.losses(op),
             converted=lambda convert: arrange(self._run(op, dialect, convert)),
         )
         bare = [Expected(Tensor.of(a), input=at if own else None) for (own, at), a in exact.items()]
@@ -146,6 +148,10 @@ class FunctionReference(Reference):
         dialect = self._dialects.get(op)
         results = self._run(op, dialect, widened) if dialect else self._first_run(op)[1]
         return [*map(Tensor.of, results.values())]
+
+    def losses(self, op: Operator) -> Callable[[int], Arrays]:
+        """As in `Runs`. None are known for a plain function."""
+        return lambda samples: {}
 
     def _first_run(self, op: Operator) -> tuple[str, Results]:
         """The framework that the function is written in, and its results in float64."""

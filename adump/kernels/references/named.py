@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -64,7 +64,7 @@ class NamedReference(Reference):
     def parse(cls, text: str) -> "NamedReference":
         """From a name such as "aten.mm", or a call such as "aten.softmax(dim=0)"."""
         name, bracket, rest = (part.strip() for part in text.partition("("))
-        known = {p.name for signature in _signatures(name) for p in signature.parameters}
+        _signatures(name)  # refuses an unknown name
         try:
             call = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
             if not isinstance(call, ast.Call) or call.args:
@@ -75,10 +75,17 @@ class NamedReference(Reference):
                 f"cannot read the reference {text!r}; give constants by name, as in "
                 "'aten.softmax(dim=0)'"
             ) from error
-        for key in fixed:
-            if known and plain_name(key) not in map(plain_name, known):
-                raise AdumpError(f"{name} has no argument {key!r}.{suggestion(key, known)}")
+        _check_names(name, fixed)
         return cls(name, fixed)
+
+    def check_reads(self, op: Operator, arguments: Mapping[str, Any]) -> None:
+        """Refuse arguments that were meant for this operator, and that it would not use."""
+        _check_names(self.name, arguments)
+        for key, value in arguments.items():
+            if self.fixed.get(key, value) != value:
+                raise AdumpError(f"{key} is {value!r}, but the reference is {self}; give it once")
+        if arguments:
+            NamedReference(self.name, {**arguments, **self.fixed})._choose(op)
 
     def __str__(self) -> str:
         constants = ", ".join(f"{name}={value!r}" for name, value in self.fixed.items())
@@ -166,6 +173,15 @@ class NamedReference(Reference):
         parts = [f"with {', '.join(shown)}"] if shown else []
         parts += [f"without the kernel's {', '.join(fit.unused)}"] if fit.unused else []
         return f"judged as {self.name} {', and '.join(parts)}" if parts else ""
+
+
+def _check_names(name: str, keys: Iterable[str]) -> None:
+    known = {p.name for signature in _signatures(name) for p in signature.parameters}
+    if own := own_operator(name).arguments:
+        known = known or set(extensions.load(own))
+    for key in keys:
+        if known and plain_name(key) not in map(plain_name, known):
+            raise AdumpError(f"{name} has no argument {key!r}.{suggestion(key, known)}")
 
 
 def _count(op: Operator) -> int:

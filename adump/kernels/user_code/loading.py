@@ -3,12 +3,14 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from adump.kernels.user_code.names import lasting_names
 from adump.model.errors import AdumpError, suggestion
 
 _PREFIX = "adump_loaded_"
@@ -79,8 +81,25 @@ def name_of(function: Callable[..., Any] | str) -> str | None:
     if isinstance(function, str):
         return function
     module = sys.modules.get(getattr(function, "__module__", ""))
-    if module is None or not getattr(module, "__file__", None):
+    if module is None or not (source := _source_of(vars(module))):
         return None
-    name = next((name for name, value in vars(module).items() if value is function), None)
-    in_package = module.__package__ and module.__name__ != "__main__"
-    return name and f"{module.__name__ if in_package else module.__file__}:{name}"
+    names = [name for name, value in vars(module).items() if value is function]
+    if names and source.endswith(".py"):
+        lasting = lasting_names(Path(source))
+        names = [name for name in names if name in lasting]
+    return f"{source}:{names[0]}" if names else None
+
+
+def being_loaded() -> str:
+    """The module or file whose import is calling this; nothing if it is the main program."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    scope = next((frame.f_globals for frame in frames if frame.f_code.co_name == "<module>"), {})
+    return "" if scope.get("__name__") == "__main__" else _source_of(scope)
+
+
+def _source_of(scope: Mapping[str, Any]) -> str:
+    """What `load_module` takes for the module with these globals, if it has a file."""
+    if not scope.get("__file__"):
+        return ""
+    in_package = scope.get("__package__") and scope["__name__"] != "__main__"
+    return str(scope["__name__" if in_package else "__file__"])
