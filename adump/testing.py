@@ -13,6 +13,7 @@ from adump.analysis.diagnose.diagnosis import diagnose
 from adump.analysis.diffing import diff
 from adump.builders import active
 from adump.builders.recorder import Recorder
+from adump.kernels.user_code.loading import load_function
 from adump.model import adapters, dtypes
 from adump.model.dump import Dump
 from adump.model.errors import AdumpError, warn
@@ -25,7 +26,7 @@ from adump.storage.reader import STILL_WRITTEN
 if TYPE_CHECKING:
     from adump.checking.results import CheckResult
 
-__all__ = ["assert_kernel", "assert_matches"]
+__all__ = ["assert_kernel", "assert_matches", "load_function"]
 
 
 def assert_kernel(kernel: Any, reference: Any, *shapes: Any, **options: Any) -> "CheckResult":
@@ -36,7 +37,7 @@ def assert_kernel(kernel: Any, reference: Any, *shapes: Any, **options: Any) -> 
     result = check(kernel, reference, *shapes, **options)
     if not result.passed:
         raise AssertionError(repr(result))
-    if result.refused or result.unchecked:
+    if result.refused or result.unchecked or result.constant_notes:
         warn(repr(result))
     return result
 
@@ -115,7 +116,7 @@ def _tensor_faults(
     ours, theirs = _parts(actual), _parts(expected)
     if ["actual"] in (list(ours), list(theirs)) and not isinstance(actual, dict):
         ours, theirs = {"actual": actual}, {"actual": expected}  # rows beside one array are stacked
-    if not (ours or theirs):
+    if all(leaf is None for leaf in leaves((actual, expected))):
         raise AdumpError("neither side holds an array, so nothing can be compared")
     declared = dtypes.precision(precision) if precision else None
     for label in ours | theirs:

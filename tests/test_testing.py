@@ -49,6 +49,8 @@ def test_tuples_are_compared_part_by_part():
         assert_matches((values, indices), (values, indices + 1))
     with pytest.raises(AssertionError, match="missing"):
         assert_matches((values,), (values, indices))
+    with pytest.raises(adump.AdumpError, match="neither side"):
+        assert_matches((), ())
 
 
 def test_a_declared_precision_widens_the_tolerance():
@@ -81,6 +83,9 @@ def doubled(x):
 @pytest.mark.parametrize("factor", [2, 3])
 def test_it(adump_capture, factor):
     adump.record("Twice")(lambda x: x * factor)(np.ones(3))
+    adump.record("Minus")(np.negative)(np.ones(3))
+
+adump.reference("Minus")(lambda x: -x)
 """
 
 
@@ -89,5 +94,8 @@ def test_the_fixture_can_judge_its_dump(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(
-        ["*FAULT*", "*adump diff * --reference Twice=test_judged.py:doubled"]
+        [
+            "*FAULT*",
+            "*diff * --reference Twice=test_judged.py:doubled --reference test_judged.py",
+        ]
     )

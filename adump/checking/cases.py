@@ -12,13 +12,20 @@ from adump.model import dtypes
 from adump.model.blocks import Shape, c_strides
 from adump.model.dtypes import Array
 from adump.model.errors import invalid
+from adump.model.records import Place
+from adump.model.tensor import Tensor
 
 NORMAL, CONTIGUOUS = "normal", "contiguous"
-VALUES = (NORMAL, "positive", "large", "tiny", "far above zero", "far below zero")
+PARTLY_ZERO, ZERO_ROWS, EXTREME = "partly zero", "zero in rows", "extreme"
+WITH_ZEROS = (PARTLY_ZERO, ZERO_ROWS)
+EDGE_VALUES = (*WITH_ZEROS, EXTREME)  # for which a reference may have no one right answer
+VALUES = (NORMAL, "positive", "large", "tiny", "far above zero", "far below zero", *EDGE_VALUES)
 LAYOUTS = (CONTIGUOUS, "transposed", "strided", "padded", "unaligned")
+BROADCAST = "broadcast"  # along the last axis, as the gradient of a sum is
 _FORM = 'axes for each input, as in "m k, k n", "n 3 -> n" or "n, m:int32"'
 _ROW_PADDING = 3
 _LARGEST_INTEGER = {NORMAL: 8, "tiny": 1}
+_ZEROS_SHARE, _LIMITS_SHARE = 0.25, 0.2  # of the elements that are zero, or an end of their range
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,11 @@ class Signature:
         named = (axis for operand in (*self.inputs, *self.outputs) for axis in operand.axes)
         return [axis for axis in dict.fromkeys(named) if not axis.isdigit()]
 
+    def has_floats(self, dtype: str) -> bool:
+        """Whether any input is floating in a trial of this dtype."""
+        names = [operand.dtype or dtype for operand in self.inputs] or [dtype]
+        return any(map(dtypes.is_floating, names))
+
     def largest(self, sizes: Mapping[str, int]) -> int:
         """How many elements its largest tensor has."""
         return max((math.prod(t.shape(sizes)) for t in (*self.inputs, *self.outputs)), default=0)
@@ -102,6 +114,10 @@ def dtype_name(dtype: Any) -> str:
 
 def draw(random: np.random.Generator, shape: Shape, dtype: str, values: str) -> Array:
     """Random values of one of the kinds in VALUES."""
+    if values in WITH_ZEROS:
+        drawn = draw(random, shape, dtype, NORMAL)
+        drawn[_zeros(random, shape, values)] = 0
+        return drawn
     stored = dtypes.read_dtype(dtype)
     if dtype == "bool":
         return np.asarray(random.random(shape) < 0.5)
@@ -114,14 +130,29 @@ def draw(random: np.random.Generator, shape: Shape, dtype: str, values: str) -> 
     def part() -> Array:
         x = np.asarray(random.standard_normal(shape))
         kinds = (x, np.abs(x), x * large, x * tiny, x + far, x - far)
-        return np.asarray(kinds[VALUES.index(values)])
+        return np.asarray(dict(zip(VALUES, kinds, strict=False)).get(values, x))
 
     drawn = part() + 1j * part() if dtypes.is_complex(dtype) else part()
     return np.asarray(drawn).astype(stored)
 
 
+def _zeros(random: np.random.Generator, shape: Shape, values: str) -> Array:
+    """Where the zeros go: one and some more by chance, or one whole line along each axis."""
+    chosen = np.asarray(random.random(shape) < (_ZEROS_SHARE if values == PARTLY_ZERO else 0))
+    if chosen.size:
+        at: tuple[Any, ...] = tuple(random.integers(length) for length in shape)
+        chosen[at] = True
+        for axis in range(len(shape)) if values == ZERO_ROWS else ():
+            chosen[(*at[:axis], slice(None), *at[axis + 1 :])] = True
+    return chosen
+
+
 def _integers(random: np.random.Generator, shape: Shape, dtype: dtypes.DType, values: str) -> Array:
     info = np.iinfo(dtype if dtype.kind in "iu" else np.int8)
+    if values == EXTREME and dtype.kind in "iu":
+        anywhere = random.integers(info.min, info.max, shape, dtype, endpoint=True)
+        limits = random.choice(np.array([info.min, info.max], dtype), shape)
+        return np.asarray(np.where(random.random(shape) < _LIMITS_SHARE, limits, anywhere), dtype)
     high = min(_LARGEST_INTEGER.get(values, 1 << 12), info.max)
     low = {"positive": 1, "far above zero": high // 2}.get(values, max(-high, info.min))
     if values == "far below zero" and low:
@@ -129,8 +160,20 @@ def _integers(random: np.random.Generator, shape: Shape, dtype: dtypes.DType, va
     return np.asarray(random.integers(low, high, shape, endpoint=True)).astype(dtype)
 
 
-def placement(layout: str, shape: Shape) -> tuple[int, Shape]:
+def laid_out(tensor: Tensor, layout: str, buffer: int) -> Tensor:
+    """`tensor` as it would lie in a buffer of its own, which has this number."""
+    if layout == CONTIGUOUS:
+        return tensor
+    start, steps = _placement(layout, tensor.shape)
+    size = tensor.dtype.itemsize
+    place = Place(buffer, start * size) if start else None
+    return replace(tensor, memory_strides=tuple(step * size for step in steps), place=place)
+
+
+def _placement(layout: str, shape: Shape) -> tuple[int, Shape]:
     """The offset and the strides, in elements, of a tensor in one of the LAYOUTS."""
+    if layout == BROADCAST and shape:
+        return 0, (*c_strides(shape[:-1]), 0)
     if layout == "transposed" and len(shape) > 1:
         *outer, rows, columns = c_strides((*shape[:-2], shape[-1], shape[-2]))
         return 0, (*outer, columns, rows)

@@ -12,8 +12,18 @@ from typing import Any
 import numpy as np
 
 from adump.checking import wrappers
-from adump.checking.cases import CONTIGUOUS, LAYOUTS, VALUES, Signature, dtype_name
+from adump.checking.cases import (
+    BROADCAST,
+    CONTIGUOUS,
+    EXTREME,
+    LAYOUTS,
+    VALUES,
+    Signature,
+    dtype_name,
+)
+from adump.checking.gradients import OUTPUT_GRADIENTS, PULLS, differentiated
 from adump.checking.judging import Judge, as_dump
+from adump.checking.losses import GradientReference
 from adump.checking.making import Maker, axes_of
 from adump.checking.results import CheckResult, Failure, Trial
 from adump.checking.rules import Finder
@@ -87,9 +97,9 @@ def check(
         "cpu" if framework == "torch" else "",
         precision and dtype_table.precision(precision).name,
     )
-    space = _space(
-        maker, sizes or {}, dtypes, values, CONTIGUOUS if framework == "jax" else layouts
-    )
+    strided = framework != "jax"
+    space = _space(maker, sizes or {}, dtypes, values)
+    space = _with_layouts(space, maker, layouts if strided else CONTIGUOUS, gradients and strided)
     random = np.random.default_rng(integer("seed", seed, 0))
     plan = space.plan(random)[: None if trials is None else integer("trials", trials, 1)]
     first = maker.make(plan[0])
@@ -102,9 +112,8 @@ def check(
             raise AdumpError(
                 'gradients need a kernel that returns its outputs, in framework="torch" or "jax"'
             )
-        both = (function, _function("the reference", reference))
-        ours, theirs = (wrappers.differentiated(each, framework) for each in both)
-        passes.append((ours, FunctionReference(theirs, prefers=framework)))
+        theirs = GradientReference.of(_function("the reference", reference), framework)
+        passes.append((differentiated(function, PULLS[framework]), theirs))
     isolate = isolate and framework != "jax" and isolation.can_fork()
     with contextlib.ExitStack() as stack:
         runs = [
@@ -144,11 +153,7 @@ def _placed(kernel: Function, framework: str, device: str | None) -> Function:
 
 
 def _space(
-    maker: Maker,
-    sizes: Mapping[str, int | Iterable[int]],
-    dtypes: Any,
-    values: Choices,
-    layouts: Choices | Mapping[str, Choices],
+    maker: Maker, sizes: Mapping[str, int | Iterable[int]], dtypes: Any, values: Choices
 ) -> Space:
     axes = dict.fromkeys([*maker.signature.axes, *(axes_of(maker.inputs) if maker.inputs else ())])
     _known("sizes", sizes, axes)
@@ -157,14 +162,26 @@ def _space(
         for axis, given in sizes.items()
     }
     names = list(dict.fromkeys(map(dtype_name, _some("dtypes", dtypes))))
-    space = Space(maker.signature, axes | allowed, names, _known("values", values, VALUES), {})
-    op = maker.make(space.plain(names[0], 0))
+    kinds = _known("values", values, VALUES)
+    if all(map(maker.signature.has_floats, names)):
+        kinds = [kind for kind in kinds if kind != EXTREME] or kinds
+    return Space(maker.signature, axes | allowed, names, kinds, {})
+
+
+def _with_layouts(
+    space: Space, maker: Maker, layouts: Choices | Mapping[str, Choices], gradients: bool
+) -> Space:
+    """A caller does not choose how gradients arrive, so only their own name limits theirs."""
+    op = maker.make(space.plain(space.dtypes[0], 0))
+    choices = {tensor.name: [*LAYOUTS] for tensor in op.tensors}
+    backward = {OUTPUT_GRADIENTS: [*LAYOUTS, BROADCAST]} if gradients else {}
+    choices |= backward
     tensors = [tensor.name for tensor in op.inputs if tensor.shape]
     if not isinstance(layouts, Mapping):
         layouts = dict.fromkeys(tensors, as_list(layouts))
-    _known("layouts", layouts, [tensor.name for tensor in op.tensors])
-    chosen = {name: _known("layouts", given, LAYOUTS) for name, given in layouts.items()}
-    return replace(space, layouts=chosen)
+    _known("layouts", layouts, choices)
+    chosen = {name: _known("layouts", given, choices[name]) for name, given in layouts.items()}
+    return replace(space, layouts=backward | chosen)
 
 
 def _some(field: str, given: Any) -> list[Any]:

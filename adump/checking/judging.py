@@ -15,29 +15,32 @@ from adump.analysis.verdict.results import OpResult, Verdict
 from adump.kernels.expected import Reference, Unchecked, Violation, targets
 from adump.kernels.registry import References
 from adump.model.dump import Dump
-from adump.model.errors import AdumpError
+from adump.model.errors import AdumpError, Caveat
 from adump.model.operator import Operator
 from adump.runtime import guards
 from adump.runtime.guards import Guarded, Trouble
 from adump.runtime.isolation import Sandbox
 
 PASSED, UNCHECKED = "passed", "unchecked"
+UNDEFINED = "undefined"  # it differs only where its reference has no one right answer
+NO_FAILURES = (PASSED, UNCHECKED, UNDEFINED, Trouble.REFUSED)
 _BY_VALUES = (None, Trouble.RACE)
 DIAGNOSED = (Trouble.WRONG, Trouble.UNWRITTEN)  # any diff finds these, and says where
 
 
 @dataclass(frozen=True)
 class Judged:
-    """`outcome` is PASSED, UNCHECKED or a `Trouble`, and `text` says more."""
+    """`outcome` is PASSED, UNCHECKED, UNDEFINED or a `Trouble`, and `text` says more."""
 
     outcome: str
     text: str
     run: Guarded
     verdict: OpResult | None = None
+    notes: tuple[str, ...] = ()  # what limits a pass
 
     @property
     def failed(self) -> bool:
-        return self.outcome not in (PASSED, UNCHECKED, Trouble.REFUSED)
+        return self.outcome not in NO_FAILURES
 
     @property
     def for_dump(self) -> Operator:
@@ -45,6 +48,11 @@ class Judged:
         if self.outcome in DIAGNOSED:
             return self.run.op
         return self.run.marked
+
+
+def _caveats(verdict: OpResult) -> list[str]:
+    of_results = (note for result in verdict.results for note in result.comparison.notes)
+    return [note for note in (*verdict.notes, *of_results) if isinstance(note, Caveat)]
 
 
 def as_dump(op: Operator) -> Dump:
@@ -76,6 +84,9 @@ class Judge:
         found = sandbox.run(op, repeats)
         if found.op.changed_inputs and found.op.outputs and not found.trouble:
             found = guards.with_inputs_checked(found, self._may_change(op, found.op))
+        return self.judged(found)
+
+    def judged(self, found: Guarded) -> Judged:
         if found.trouble not in _BY_VALUES:
             return Judged(str(found.trouble), found.text, found)
         verdicts = []
@@ -94,7 +105,9 @@ class Judge:
             return Judged(found.trouble, found.text, found)
         if unjudged:
             return Judged(UNCHECKED, unjudged.reason, found, unjudged)
-        return Judged(PASSED, guards.VARIES if found.others else "", found, verdicts[0])
+        text = guards.VARIES if found.others else ""
+        notes = dict.fromkeys(filter(None, (text, *_caveats(verdicts[0]))))
+        return Judged(PASSED, text, found, verdicts[0], tuple(notes))
 
     def _may_change(self, before: Operator, after: Operator) -> set[int]:
         """The inputs that the reference gives new values for, or that the recorded call changed."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from adump.builders.calls import RecordedFunction, split_arguments
-from adump.checking.cases import CONTIGUOUS, Case, Signature, draw, placement
+from adump.checking.cases import CONTIGUOUS, EXTREME, NORMAL, Case, Signature, draw, laid_out
 from adump.model import adapters, dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import AdumpError
 from adump.model.info import TensorInfo
 from adump.model.operator import Operator
-from adump.model.records import Place, Status, TensorType
+from adump.model.records import Status, TensorType
 from adump.model.tensor import Tensor
 
 _GIVEN = ("rng", "dtype", "draw")  # what a function that makes inputs may take beside the sizes
@@ -88,20 +88,15 @@ class Maker:
 
     def _tensor(self, info: TensorInfo, case: Case, number: int, index: int) -> Tensor:
         array = adapters.to_numpy(info.tensor)
-        offset, strides = 0, None if array.flags.c_contiguous else array.strides
-        layout = case.layouts.get(info.name, CONTIGUOUS)
-        if layout != CONTIGUOUS:
-            start, steps = placement(layout, array.shape)
-            offset, strides = start * array.itemsize, tuple(n * array.itemsize for n in steps)
-        return Tensor.of(
+        tensor = Tensor.of(
             array,
             type=info.type,
             index=index,
             name=info.name,
             device=self.device or adapters.adapter_for(info.tensor).describe(info.tensor)[2],
-            memory_strides=strides,
-            place=Place(number, offset) if offset else None,
+            memory_strides=None if array.flags.c_contiguous else array.strides,
         )
+        return laid_out(tensor, case.layouts.get(info.name, CONTIGUOUS), number)
 
     def _arguments(self, case: Case) -> tuple[dict[str, Any], dict[str, TensorType]]:
         """The kernel's arguments by name, in its order, and the roles of those that it writes."""
@@ -143,9 +138,11 @@ class Maker:
 
     def _made(self, case: Case) -> Mapping[str, Any] | Sequence[Any]:
         random = np.random.default_rng(case.seed)
+        # Beside floats, integers are indices, lengths or positions, which are never extreme.
+        plain = case.values == EXTREME and self.signature.has_floats(case.dtype)
 
         def drawn(*shape: int, dtype: str = "") -> Array:
-            return draw(random, shape, dtype or case.dtype, case.values)
+            return draw(random, shape, dtype or case.dtype, NORMAL if plain else case.values)
 
         if self.inputs is None:
             return [drawn(*t.shape(case.sizes), dtype=t.dtype) for t in self.signature.inputs]

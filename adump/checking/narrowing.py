@@ -1,11 +1,12 @@
 """From one failing case to the smallest, and to the rule that says when it fails."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from adump.checking.cases import Case
+from adump.checking.cases import EXTREME, Case
 from adump.checking.rules import Finder, Rule
 from adump.checking.sweep import EDGES, Space
 
@@ -14,6 +15,9 @@ Fails = Callable[[Case], bool | None]
 
 _FRESH = 40  # cases that a rule is tested on
 _ROUNDS = 4
+_ENOUGH_SUPPORT, _PROBED = 4, 2  # cases for each part of a rule; with fewer, so many are probed
+_FEW = 0.05  # the share of exceptions to a rough rule
+_VARIED = 40  # extreme integers, among which one at a limit cannot decide the diagnosis
 _DRAWS = 2  # of values, since a small case may be right by luck
 
 
@@ -50,7 +54,8 @@ def _simpler(case: Case, space: Space) -> Iterator[Case]:
 
 def roomy(case: Case, space: Space, fails: Fails) -> Case:
     """A case near the smallest that has enough elements for a diagnosis, and still fails."""
-    for axis, size in space.plain(case.dtype, 0).sizes.items():
+    for axis, plain in space.plain(case.dtype, 0).sizes.items():
+        size = _VARIED if case.values == EXTREME and space.is_swept(axis) else plain
         larger = case.resized(**{axis: size})
         if size > case.sizes[axis] and space.allows(larger) and fails(larger):
             case = larger
@@ -63,26 +68,49 @@ def rule(
     """The rule in words, and how it was tested. `seen` begins with the smallest and a roomy case.
 
     A rule is stated only if it foretells fresh cases. Those that it gets wrong shape the next one.
+    A part of it that rests on few cases may only fit their luck, so it is probed around those.
     """
     known = {case.key: case for case in (*seen, *space.tile_edges(seen[1]))}
-
-    def sides() -> tuple[list[Case], list[Case]]:
-        cases = known.values()
-        return [c for c in cases if fails(c)], [c for c in cases if fails(c) is False]
-
+    first, probed = set(known), set[Any]()
     for _ in range(_ROUNDS):
-        failing, passing = sides()
+        failing, passing = _sides(known.values(), fails)
         if not failing or (found := Finder(failing, passing).exact()) is None:
             break
-        fresh = _fresh(failing, space, random)
+        probes = [
+            probe
+            for cases in found.supports(failing, passing)
+            if sum(case.key in first for case in cases) < _ENOUGH_SUPPORT
+            for at in random.permutation(len(cases))[:_PROBED]
+            for probe in space.around(cases[at], random)
+        ]
+        fresh = [*_fresh(failing, space, random), *probes]
         judged = [case for case in fresh if fails(case) is not None]
         if judged and all(found.holds(case) == fails(case) for case in judged):
             return _words("fails when", found), f"it held on {len(judged)} fresh cases"
         known |= {case.key: case for case in fresh}
-    failing, passing = sides()
-    if not failing:
+        probed |= {case.key for case in probes}
+    fair = [case for key, case in known.items() if key not in probed]
+    return _rough_rule(*_sides(known.values(), fails), *_sides(fair, fails))
+
+
+def _sides(cases: Collection[Case], fails: Fails) -> tuple[list[Case], list[Case]]:
+    return [c for c in cases if fails(c)], [c for c in cases if fails(c) is False]
+
+
+def _rough_rule(
+    failing: list[Case], passing: list[Case], fair_failing: list[Case], fair_passing: list[Case]
+) -> tuple[str, str]:
+    """What can be said where no rule is exact. The fair cases lack the probes around odd ones."""
+    if not fair_failing:
         return "fails now and then", ""
+    if len(fair_passing) <= _FEW * len(fair_failing):
+        return "fails in nearly every case", f"{len(passing):,} of those that were tried passed"
     found = Finder(failing, passing).necessary()
+    if main := Finder(fair_failing, passing).sufficient():
+        missed = sum(not main.holds(case) for case in fair_failing)
+        if missed <= 2 * _FEW * len(fair_failing) and missed < sum(map(found.holds, fair_passing)):
+            others = sum(not main.holds(case) for case in failing)
+            return f"fails mostly when {main}", f"{others:,} of {len(failing):,} failed otherwise"
     inside = len(failing) + sum(map(found.holds, passing))
     share = f"{len(failing):,} of the {inside:,} such cases that were tried"
     if not str(found):

@@ -11,16 +11,18 @@ from adump.analysis.compare.results import Diagnosis
 from adump.analysis.verdict.results import OpResult
 from adump.checking import scripts
 from adump.checking.cases import Case
-from adump.checking.judging import PASSED, UNCHECKED, as_dump
+from adump.checking.judging import NO_FAILURES, PASSED, UNCHECKED, as_dump
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.report import diff_view, text
-from adump.runtime.guards import Trouble
+from adump.runtime.guards import VARIES, Trouble
 from adump.storage.copy import write_copy
 from adump.storage.outputs import new_file
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_NO_RESULTS = "in which neither it nor its reference returned or changed anything"
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,12 @@ class Trial:
     detail: str = ""
     backward: bool = False  # whether the outcome is that of the gradients
     ratio: float | None = None  # the largest error over what was allowed
+    notes: tuple[str, ...] = ()  # what limits a pass
+    has_results: bool = True  # a kernel that works in place may rightly change nothing
 
     @property
     def failed(self) -> bool:
-        return self.outcome not in (PASSED, UNCHECKED, Trouble.REFUSED)
+        return self.outcome not in NO_FAILURES
 
 
 @dataclass(frozen=True)
@@ -84,8 +88,20 @@ class CheckResult:
         return [trial for trial in self._swept if trial.outcome == UNCHECKED]
 
     @property
+    def _passes(self) -> list[Trial]:
+        return [trial for trial in self._swept if trial.outcome == PASSED]
+
+    @property
+    def constant_notes(self) -> set[str]:
+        """Those that limit every pass of some dtype, and so are about the kernel itself."""
+        shared: dict[str, set[str]] = {}
+        for trial in self._passes:
+            shared.setdefault(trial.case.dtype, set(trial.notes)).intersection_update(trial.notes)
+        return set().union(*shared.values()) - {VARIES}
+
+    @property
     def _unjudged_dtypes(self) -> list[str]:
-        judged = {trial.case.dtype for trial in self._swept if trial.outcome == PASSED}
+        judged = {trial.case.dtype for trial in self._passes if trial.has_results}
         return sorted({trial.case.dtype for trial in self._swept} - judged)
 
     @property
@@ -139,6 +155,8 @@ class CheckResult:
         for failure in self.failures:
             yield from _failure_lines(self.name, failure, len(self._swept))
         counts = Counter(str(trial.outcome) for trial in self._swept)
+        if self._passes and not any(trial.has_results for trial in self._passes):
+            counts[_NO_RESULTS] = counts.pop(PASSED)
         summary = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
         if self.failures:
             yield summary
@@ -151,10 +169,8 @@ class CheckResult:
                 yield from text.field(label, f"{trials[0].case}: {trials[0].detail}")
             if trials and label == "refused" and self.refusal_rule:
                 yield from text.field("rule", self.refusal_rule)
-        for note in dict.fromkeys(
-            t.detail for t in self.trials if t.outcome == PASSED and t.detail
-        ):
-            yield from text.field("note", note)
+        for note, count in Counter(n for trial in self._passes for n in trial.notes).most_common():
+            yield from text.field("note", f"in {text.plural(count, 'trial')}: {note}")
 
     def __repr__(self) -> str:
         return "\n".join(self.lines())

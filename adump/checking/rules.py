@@ -36,6 +36,15 @@ class Rule:
     def holds(self, case: Case) -> bool:
         return any(all(test.holds(case) for test in clause) for clause in self.clauses)
 
+    def supports(self, failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[list[Case]]:
+        """For each clause and each test, the cases that the rule would get wrong without it."""
+        for at, clause in enumerate(self.clauses):
+            others = Rule((*self.clauses[:at], *self.clauses[at + 1 :]))
+            yield [case for case in failing if not others.holds(case)]
+            for test in clause:
+                wider = Rule((tuple(other for other in clause if other is not test),))
+                yield [case for case in passing if wider.holds(case)]
+
     def __str__(self) -> str:
         return ", or when ".join(" and ".join(t.text for t in clause) for clause in self.clauses)
 
@@ -63,6 +72,11 @@ class Finder:
             clauses.append(found[0])
             left &= ~found[1]
         return None if left else Rule(tuple(clauses))
+
+    def sufficient(self) -> Rule | None:
+        """One clause that holds for the most that fail, and for none that pass."""
+        found = self._clause(self._failing)
+        return found and Rule((found[0],))
 
     def necessary(self) -> Rule:
         """What all that fail have in common, as far as it rules out a good share of the rest."""

@@ -1,5 +1,8 @@
 """Writing one case of a check as a pytest file that holds its inputs."""
 
+import ast
+import contextlib
+import functools
 import os
 import pprint
 import textwrap
@@ -21,13 +24,14 @@ from adump.model.values import TensorRef, map_leaves
 _TEMPLATE = """\
 {about}
 
+from functools import partial  # noqa: F401
 from math import inf, nan  # noqa: F401
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401
 import numpy as np
 
-from adump.testing import assert_kernel
+from adump.testing import assert_kernel, load_function  # noqa: F401
 
 HERE = Path(__file__).parent
 
@@ -76,8 +80,9 @@ class Rerun:
         ]
         settings = {
             "dtypes": case.dtype,
+            "values": case.values,
             "layouts": {n: layout for n, layout in case.layouts.items() if layout != CONTIGUOUS},
-            **{name: value for name, value in self.settings.items() if value},
+            **{name: value for name, value in self.settings.items() if _is_set(value)},
         }
         lines = [f"{_named(function, folder)}," for function in (self.kernel, self.reference)]
         if outputs:
@@ -89,6 +94,11 @@ class Rerun:
             name=self.maker.name,
             settings=textwrap.indent("\n".join([*lines, "trials=1,", "strict=True,"]), 8 * " "),
         )
+
+
+def _is_set(value: Any) -> bool:
+    """A tolerance of 0 is."""
+    return value is not None and value is not False and value != ""
 
 
 def _axes(tensors: Sequence[Tensor]) -> str:
@@ -105,12 +115,26 @@ def _array(tensor: Tensor) -> str:
 
 def _named(function: Callable[..., Any] | str, folder: Path) -> str:
     """Code for the text by which a test in `folder` names a function."""
+    if isinstance(function, functools.partial):
+        bound = [*map(_literal, function.args)]
+        bound += [f"{name}={_literal(value)}" for name, value in function.keywords.items()]
+        return f"partial(load_function({_named(function.func, folder)}), {', '.join(bound)})"
     if (spec := name_of(function)) is None:
         raise AdumpError(
-            f"a test cannot import {getattr(function, '__qualname__', function)}. Define it at the "
-            "top of a file, or keep the case with write_dump"
+            f"a test cannot import {getattr(function, '__qualname__', function)}. Define it once, "
+            "at the top of a file and outside any loop, or keep the case with write_dump"
         )
     source, colon, name = absolute(spec).rpartition(":")
     if not (colon and source.endswith(".py")):
         return repr(source + colon + name)
     return f"str(HERE / {os.path.relpath(source, folder)!r}) + {colon + name!r}"
+
+
+def _literal(value: Any) -> str:
+    with contextlib.suppress(SyntaxError, ValueError):
+        if ast.literal_eval(repr(value)) == value:
+            return repr(value)
+    raise AdumpError(
+        f"a test cannot spell out the {type(value).__name__} that functools.partial binds. Bind it "
+        "in a function at the top of a file, or keep the case with write_dump"
+    )

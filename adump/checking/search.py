@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from adump.analysis.compare.results import Diagnosis
-from adump.checking import narrowing, wrappers
-from adump.checking.cases import Case
+from adump.analysis.verdict.results import OpResult
+from adump.checking import gradients, narrowing, undefined
+from adump.checking.cases import WITH_ZEROS, Case
 from adump.checking.judging import DIAGNOSED, PASSED, Judge, Judged
 from adump.checking.making import Maker
 from adump.checking.results import Failure, Trial
@@ -39,18 +40,21 @@ class Search:
         (sandbox, judge), *backward = self._runs
         found = judge.run(sandbox, self._maker.make(case), self._repeats)
         if found.outcome != PASSED or not backward:
-            return found, False
+            return undefined.excused(found, judge, case.values, backward=False), False
         sandbox, judge = backward[0]
-        found = judge.run(sandbox, wrappers.backward_call(found.run.op, case.seed), self._repeats)
+        notes = found.notes
+        found = judge.run(sandbox, gradients.backward_call(found.run.op, case), self._repeats)
         if found.outcome == Trouble.REFUSED:  # the forward pass took these inputs
             found = replace(found, outcome=Trouble.ERROR)
-        return found, True
+        found = undefined.excused(found, judge, case.values, backward=True)
+        return replace(found, notes=tuple(dict.fromkeys((*notes, *found.notes)))), True
 
     def trial(self, case: Case, stage: str) -> Trial:
         if case.key not in self.trials:
             found, backward = self._run(case)
             ratio = found.verdict.ratio if found.verdict else None
             trial = Trial(case, stage, found.outcome, found.text, backward, ratio)
+            trial = replace(trial, notes=found.notes, has_results=bool(found.run.op.results))
             self.trials[case.key] = trial
             if trial.failed and stage != "rule":
                 self._keep(trial, found)
@@ -89,12 +93,21 @@ class Search:
 
         least = narrowing.smallest(start.case, self._space, fails_and_is_kept)
         shown = narrowing.roomy(least, self._space, fails_and_is_kept)
+
+        def tells(case: Case) -> bool | None:
+            """Zeros hide most faults by luck, so such a pass says nothing about their rule."""
+            found = fails(case, "rule")
+            hidden = case.values in WITH_ZEROS and least.values not in WITH_ZEROS
+            return None if hidden and not found else found
+
         seen = [least, shown, *(trial.case for trial in self.trials.values())]
-        rule, tested = narrowing.rule(seen, self._space, lambda c: fails(c, "rule"), self._random)
+        rule, tested = narrowing.rule(seen, self._space, tells, self._random)
         example, verdict = self._failed[shown.key], None
         diagnosis = Diagnosis("", str(start.outcome), self._failed[least.key].text)
         if start.outcome in DIAGNOSED:
             verdict = self._runs[start.backward][1].diagnosed(example.run.op)
+            if least.values in WITH_ZEROS and self._space.values[0] not in WITH_ZEROS:
+                verdict = _blaming_zeros(verdict)
             diagnosis = verdict.diagnosis or replace(diagnosis, text=example.text)
         return Failure(
             kind=str(start.outcome),
@@ -108,6 +121,16 @@ class Search:
             verdict=verdict,
             count=count,
         )
+
+
+def _blaming_zeros(verdict: OpResult) -> OpResult:
+    """Many mistakes give the same result for zeros, so none of them can be singled out."""
+    text = "exact zeros are mishandled: the same case passes with other values"
+    results = (
+        replace(each, diagnosis=each.diagnosis and Diagnosis(each.diagnosis.where, "zeros", text))
+        for each in verdict.results
+    )
+    return replace(verdict, results=tuple(results))
 
 
 def _weight(case: Case) -> int:

@@ -130,6 +130,16 @@ class Space:
                 case = replace(case, dtype=dtype, values=values)
         return replace(case, seed=_seed(random))
 
+    def around(self, case: Case, random: np.random.Generator) -> list[Case]:
+        """`case` with new values: as it is, and with each axis a little and a lot changed."""
+        resized = (
+            case.resized(**{axis: other})
+            for axis, size in case.sizes.items()
+            for other in sorted({1, size // 2, size - 1, size + 1, 2 * size} - {size})
+        )
+        cases = filter(self.allows, (case, case, *resized))
+        return [replace(each, seed=_seed(random)) for each in cases]
+
     def _size_near(self, case: Case, axis: str, random: np.random.Generator) -> int:
         if not self.is_swept(axis):
             return _pick(random, self.choices(axis))

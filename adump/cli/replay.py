@@ -46,7 +46,7 @@ _MOST_DETAILED = 5  # failures, suggested kernels and notes
 @click.option("--poison", is_flag=True, help="Fill outputs first, to show what is never written.")
 @click.option("--guard", is_flag=True, help="Catch stray writes and reads, races and crashes.")
 @click.option(
-    "--repeat", type=click.IntRange(1), help="Runs of each kernel under --guard (default: 3)."
+    "--repeat", type=click.IntRange(1), help="Runs of each kernel under --guard (default: 4)."
 )
 @options.overwrite_option
 @options.json_option

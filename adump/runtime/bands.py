@@ -18,15 +18,22 @@ from adump.runtime import memory
 # A band is as long as its tensor, within these limits: a wrong row pitch reaches that far.
 _SHORTEST, _LONGEST = 1 << 15, 1 << 20
 _ALIGNMENT = 512
-_LARGE_BYTE = 0x7B  # 1.3e36 in float32 and bfloat16, 61,280 in float16
+_STAMPS = 31  # they fit in the five lowest bits, which leaves a NaN a NaN
 
 
 class Fill(Enum):
     """What the memory holds that a right kernel does not read."""
 
     POISON = 0  # spreads through arithmetic
-    LARGE = 1  # wins a comparison, which ignores NaN; its sign alternates
-    ZEROS = 2  # shows a `+=`, which changes neither of the others
+    HIGH = 1  # wins a maximum, which may ignore NaN
+    # Zeros in outputs and workspaces show a `+=`, and fractions in the bands show a rounding.
+    PLAIN = 2
+    LOW = 3  # wins a minimum
+
+
+# Repeated, these are 1.3e36, 0.003 and -2.6e36 in float32, and 61,280, 0.9 and -65,376 in float16.
+_BYTES = {Fill.HIGH: 0x7B, Fill.PLAIN: 0x3B, Fill.LOW: 0xFB}
+_LOW_INTEGER_BYTE = 0x84
 
 
 class Side(StrEnum):
@@ -86,9 +93,9 @@ class _Buffer:
     def areas(self) -> list[Area]:
         return list(self._parts)
 
-    def fill(self, choose: Callable[[Area], Fill]) -> None:
+    def fill(self, choose: Callable[[Area], Fill], stamp: int) -> None:
         for area, part in self._parts.items():
-            unit = np.frombuffer(_pattern(area.tensor, choose(area)), np.uint8)
+            unit = _stamped(area.tensor, choose(area), stamp)
             unit = np.roll(unit, self._start - part.start)  # in step with the elements
             length = part.stop - part.start
             self._bytes[part] = np.tile(unit, -(-length // unit.size))[:length]
@@ -117,8 +124,8 @@ class Bands:
         self.areas: list[Area] = []
         self.poisoned: set[Tensor] = set()
         placed = dict(plain)
-        for buffer in self._buffers:
-            buffer.fill(choose)
+        for number, buffer in enumerate(self._buffers):
+            buffer.fill(choose, 1 + number % _STAMPS)
             placed |= buffer.arrays
             self.areas += buffer.areas
             inputs = [tensor for tensor in buffer.arrays if tensor.type is TensorType.INPUT]
@@ -127,7 +134,9 @@ class Bands:
                     memory.store(array, plain[tensor])
                     continue
                 self.areas.insert(0, area := Area(tensor, Side.INSIDE))
-                numpy_adapter.fill(array, _pattern(tensor, choose(area))[: array.itemsize])
+                zeros = choose(area) is Fill.PLAIN
+                element = bytes(array.itemsize) if zeros else _pattern(tensor, choose(area))
+                numpy_adapter.fill(array, element[: array.itemsize])
                 if choose(area) is Fill.POISON:
                     self.poisoned.add(tensor)
         self.arrays = [placed[tensor] for tensor in tensors]
@@ -141,10 +150,20 @@ def _owner(array: Array) -> Array:
 
 
 def _pattern(tensor: Tensor, fill: Fill) -> bytes:
-    """Bytes to repeat: one element or more."""
-    size = tensor.dtype.itemsize
+    """The bytes of one element."""
+    workspace = tensor.type is TensorType.WORKSPACE
     if fill is Fill.POISON:
-        return poison.pattern(tensor.dtype_name, workspace=tensor.type is TensorType.WORKSPACE)
-    if fill is Fill.ZEROS:
-        return bytes(size)
-    return bytes([_LARGE_BYTE] * (2 * size - 1) + [_LARGE_BYTE | 0x80])
+        return poison.pattern(tensor.dtype_name, workspace=workspace)
+    low_integer = fill is Fill.LOW and tensor.dtype.kind == "i" and not workspace
+    return bytes([_LOW_INTEGER_BYTE if low_integer else _BYTES[fill]] * tensor.dtype.itemsize)
+
+
+def _stamped(tensor: Tensor, fill: Fill, stamp: int) -> Array:
+    """One element of a band, with its buffer's stamp in the lowest bits.
+
+    If two buffers had equal bands, a copy from one band to the other would change nothing.
+    """
+    element = np.frombuffer(_pattern(tensor, fill), np.uint8).copy()
+    if element.size > 1 or fill is not Fill.POISON:  # a byte has no NaN to spare
+        element[0] ^= stamp
+    return element

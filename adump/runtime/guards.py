@@ -19,7 +19,7 @@ from adump.model import dtypes, poison
 from adump.model.operator import Operator
 from adump.model.records import ExceptionInfo, Status, TensorType
 from adump.model.tensor import Tensor
-from adump.runtime import rerun
+from adump.runtime import memory, rerun
 from adump.runtime.bands import Area, Bands, Fill, Side, Stray
 
 REPEATS = len(Fill)
@@ -97,14 +97,28 @@ def guarded(op: Operator, kernel: Callable[..., Any], repeats: int, run: Run) ->
 def with_inputs_checked(found: Guarded, may_change: Collection[int]) -> Guarded:
     """`found`, with a change to any input outside the slots `may_change` as its trouble."""
     changed = [t for t in found.op.inputs if t.after and t.index not in may_change]
-    if not changed or found.trouble:
-        return found
-    tensor = changed[0]
-    assert tensor.after
-    before, after = (_bytes(t).reshape(tensor.size, -1) for t in (tensor, tensor.after))
-    count = int((before != after).any(axis=1).sum())
-    text = f"it changes {count:,} of the {tensor.size:,} elements of its input {_name(tensor)}"
-    return replace(found, trouble=Trouble.CHANGED_INPUT, text=text)
+    for tensor in () if found.trouble else changed:
+        assert tensor.after
+        due = _under_results(found.op, tensor)
+        before, after = (_bytes(t).reshape(tensor.size, -1) for t in (due, tensor.after))
+        if count := int((before != after).any(axis=1).sum()):
+            text = f"it changes {count:,} of the {tensor.size:,} elements of its input"
+            return replace(found, trouble=Trouble.CHANGED_INPUT, text=f"{text} {_name(tensor)}")
+    return found
+
+
+def _under_results(op: Operator, tensor: Tensor) -> Tensor:
+    """An input as it must be once the outputs and workspaces that share its memory are written."""
+    sharing = [
+        other
+        for other in (*op.workspaces, *op.outputs)
+        if other.has_data and other.place and tensor.place
+        if other.place.buffer == tensor.place.buffer
+    ]
+    (values, *views), _ = memory.rebuild([tensor, *sharing], poisoned=False)
+    for view, other in zip(views, sharing, strict=True):
+        memory.store(view, other.numpy())
+    return Tensor.of(values)
 
 
 class _Strayed(Exception):
@@ -159,12 +173,12 @@ class _Runs:
             text = f"equal inputs gave other results in {count:,} of the elements, as a race would"
             return Guarded(first, Trouble.RACE, text, others)
         noisy = any(_differ(*pair) for pair in pairs)
-        clean = runs[Fill.ZEROS][0]
+        clean = runs[Fill.PLAIN][0]
         fill = next((fill for fill in Fill if _differ(clean, runs[fill][0], noisy)), None)
         if fill is None:
             return Guarded(replace(first, notes=(*first.notes, VARIES)), others=others)
         for area in list(self._areas):
-            if _differ(clean, self._once(Fill.ZEROS, (area, fill)), noisy):
+            if _differ(clean, self._once(Fill.PLAIN, (area, fill)), noisy):
                 if count := _unwritten(area, first, clean):
                     text = f"it leaves {count:,} of the elements of {_name(area.tensor)} unwritten"
                     return Guarded(first, Trouble.UNWRITTEN, text, others)

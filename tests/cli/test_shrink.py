@@ -144,3 +144,61 @@ def test_a_replay_suggests_its_references(cli):
     record("tail")
     done = cli("replay", "run.h5", "-o", "new.h5", "--kernel", "K=k.py:product", *REFERENCE)
     assert cli(*suggested(done.out)[0]).code == 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("shrink", "run.h5", *REFERENCE, "-o", "k.py"),
+        ("replay", "run.h5", "--kernel", "K=k.py:product", "-o", "k.py"),
+        ("diff", "run.h5", *REFERENCE, "--html", "k.py"),
+        ("diff", "run.h5", "--rules", "rules.toml", "--html", "rules.toml"),
+        ("convert", "arrays", "-o", "arrays/x.npy"),
+    ],
+)
+def test_no_command_replaces_what_it_reads(cli, words, verdicts_only):
+    record("tail")
+    Path("rules.toml").write_text("# none")
+    Path("arrays").mkdir()
+    np.save("arrays/x", [1.0])
+    before = Path(words[-1]).read_bytes()
+    assert "is also being read" in cli(*words, "--overwrite").err
+    assert Path(words[-1]).read_bytes() == before
+
+
+REVERSING = """
+import adump
+
+def wrong(x, out):
+    for at in range(len(x)):
+        out[at] = x[-1 - at]
+
+def right(x, out):
+    out[:] = x[::-1].copy()
+
+adump.reference("Reverse")(lambda x: x[::-1].copy())
+"""
+
+
+def reverse_in_place(*lengths):
+    Path("k.py").write_text(REVERSING)
+    kernel = adump.record("Reverse")(runpy.run_path("k.py")["wrong"])
+    with adump.capture("run.h5"):
+        for length in lengths:
+            kernel(x := np.arange(length, dtype="f4"), x)
+
+
+def test_an_output_may_overlap_an_input(cli):
+    reverse_in_place(4)
+    words = ("--kernel", "Reverse=k.py:right", "--reference", "k.py")
+    assert "shows no fault" in cli("shrink", "run.h5", "-o", "small.h5", *words).err
+
+
+def test_the_suggested_commands_load_a_file_that_registers_references(cli, verdicts_only):
+    reverse_in_place(4, 6)
+    given = ("run.h5", "--reference", "k.py")
+    for words in (("shrink", "--op", 0), ("replay", "--kernel", "Reverse=k.py:wrong")):
+        done = cli(*words, *given, "-o", "new.h5", "--overwrite")
+        assert suggested(done.out)[0] == ["diff", "new.h5", "--reference", "k.py"]
+    commands = suggested(cli("diff", *given).out)
+    assert [cli(*words).code for words in commands] == [0, 1, 0, 1]

@@ -138,6 +138,10 @@ for at, (kernel, reference, right) in enumerate(cases):
     assert adump.diff(f"{at}.h5", references={"K": reference}).passed == right, at
 import jax.numpy as jnp
 assert jnp.ones(1).dtype == "float32"
+
+options = {"framework": "jax", "gradients": True, "sizes": {"n": 3}, "trials": 1, "repeats": 1}
+(trial,) = adump.check(lambda x: x + x, lambda x: 2 * x, "n", **options).trials
+assert (trial.outcome, trial.backward) == ("passed", True)
 """
 
 

@@ -16,6 +16,7 @@ _MOST_ENDS = 1024  # places where a range may begin or end; the tail may begin a
 _MOST_TILES = 64
 _MOST_RANGES = 4
 _MOST_LEVELS = 4
+_MOST_WEIGHT = 4096  # more than any tile has lanes; such a weight only makes up for a tiny term
 _PERIODS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 6, 12, 24, 48, 96, 192)
 _LEFT = 0.05  # the share of the squared error that a right weighting may leave
 _LEFT_ROUGHLY = 0.5
@@ -55,7 +56,7 @@ def weightings(
             weights = np.where(whole, np.rint(weights), np.round(weights, digits)) + 0.0
             levels = np.unique(weights)
             uneven = np.ptp(weights[:-1]) > _EVEN and np.unique(weights[:-1]).size <= _MOST_LEVELS
-            if uneven and weights.tobytes() not in seen:
+            if uneven and np.abs(levels).max() <= _MOST_WEIGHT and weights.tobytes() not in seen:
                 seen.add(weights.tobytes())
                 fitted = int(np.count_nonzero(levels != np.rint(levels)))
                 found = Weighting(weights[:-1], float(weights[-1]), bits + FITTED_BITS * fitted)

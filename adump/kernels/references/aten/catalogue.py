@@ -113,7 +113,7 @@ UNSAFE_COMPOSITES = tuple(
     get_gradients nested quantized requires_grad retain set_data sparse
 """)
 )
-# In the context of a user's kernel that is judged as an ATen operator: it may narrow its results.
+# In the context of a user's kernel that declares a precision: it may narrow its results to that.
 ANY_WIDTH = "any_width"
 RETURN_THEIR_DRAW = frozenset({"aten.native_dropout.default"})  # random, but judged given the draw
 # Known without importing PyTorch; see `definitions/`.

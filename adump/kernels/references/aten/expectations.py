@@ -81,8 +81,8 @@ def _noting_unjudged(call: AtenCall, found: list[Expected | None]) -> list[Expec
 def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
     op, chosen = call.op, any(map(call.arguments.get, ("dtype", "input_dtype", "out_dtype")))
-    given = operator_precision(replace(op, outputs=(), precision=""))
-    chosen = chosen or ANY_WIDTH in op.context
+    declared = op.precision if ANY_WIDTH in op.context else ""
+    given = operator_precision(replace(op, outputs=(), precision=declared))
     if given is None or chosen or call.schema.mutated or call.kind is Kind.EXACT:
         return
     for tensor in op.outputs:

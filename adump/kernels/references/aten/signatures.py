@@ -80,5 +80,5 @@ def _recorded(overload: Any, op: Operator, arguments: Mapping[str, Any]) -> Oper
         type=schema.type,
         arguments={**schema.defaults, **arguments},
         outputs=tuple(outputs),
-        context={ANY_WIDTH: True},
+        context={ANY_WIDTH: True} if op.precision else {},
     )
