@@ -16,7 +16,7 @@ from adump.checking.cases import Signature
 from adump.checking.search import Search
 from adump.checking.sweep import Space
 from adump.kernels.user_code.loading import load_module
-from adump.testing import assert_kernel
+from adump.testing import assert_kernel, assert_matches
 
 
 @pytest.fixture
@@ -124,6 +124,13 @@ def test_extreme_integers_are_judged_where_the_reference_holds_them(
 ):
     options = {"dtypes": dtype, "values": "extreme", "repeats": 1}
     assert outcomes(kernel, reference, "n, n", {"n": 64}, **options) == {outcome}
+
+
+def test_a_halved_overflow_of_32_bits_is_not_called_one_of_16():
+    a = np.arange(2**30, 2**30 + 40 * 999, 999, dtype="i4")
+    with pytest.raises(AssertionError) as raised:
+        assert_matches((a + a) // 2, a)
+    assert "16 bits" not in str(raised.value)
 
 
 def with_backward(backward):

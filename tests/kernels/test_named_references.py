@@ -36,7 +36,6 @@ CASES = [
     ("aten.mm.default", lambda e: lambda p, q, out, m: fill(out, e(p @ q)), A, B, A @ B * 0, 8),
     ("aten.mm", lambda e: lambda c, p, q: fill(c, e(p @ q)), A @ B * 0, A, B),
     ("aten.mm", lambda e: lambda p, q: e(p.int() @ q.int()), (A * 30).char(), (B * 30).char()),
-    ("aten.mm", lambda e: lambda p, q: e(p @ q).half(), A, B),
     ("aten.linear", lambda e: lambda x, w, y: fill(y, e(x @ w.T)), A, B.T, A @ B * 0),
     ("aten.softmax", lambda e: lambda x: e(x.softmax(-1)), A.bfloat16()),
     ("aten.softmax", lambda e: lambda x, along: e(x.softmax(along)), A, 0),

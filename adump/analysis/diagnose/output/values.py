@@ -61,6 +61,8 @@ def out_of_range(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
     wrong, check = mismatch.wrong, mismatch.check
     got, due = _parts(numbers(wrong.actual)), _parts(numbers(wrong.expected))
     for bits in (32, 16, 8) if check.exact else ():
+        if not (np.abs(got - due) % 2.0 ** (bits + 8)).any():  # a wider type wrapped, if any
+            continue
         text = f"overflow: the values wrapped around at {bits} bits"
         yield Hypothesis("overflow", text, partial(_wrapped, 2**bits))
     if not np.isfinite(got).all():

@@ -113,8 +113,8 @@ UNSAFE_COMPOSITES = tuple(
     get_gradients nested quantized requires_grad retain set_data sparse
 """)
 )
-# In the context of a user's kernel that declares a precision: it may narrow its results to that.
-ANY_WIDTH = "any_width"
+# In the context of a user's kernel that is judged as an ATen operator.
+USERS_KERNEL = "users_kernel"
 RETURN_THEIR_DRAW = frozenset({"aten.native_dropout.default"})  # random, but judged given the draw
 # Known without importing PyTorch; see `definitions/`.
 DEFINED_FOR_NPU = _names("""

@@ -17,7 +17,7 @@ from adump.kernels.references.aten import devices, linalg, second_opinion, ties,
 from adump.kernels.references.aten.agreement import agree
 from adump.kernels.references.aten.arithmetic import arithmetic
 from adump.kernels.references.aten.calls import REFUSALS, AtenCall, NamedArrays, quietly
-from adump.kernels.references.aten.catalogue import ANY_WIDTH
+from adump.kernels.references.aten.catalogue import USERS_KERNEL
 from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.errors import Caveat
@@ -81,7 +81,7 @@ def _noting_unjudged(call: AtenCall, found: list[Expected | None]) -> list[Expec
 def _check_width(call: AtenCall) -> None:
     """A result narrower than every input would otherwise buy itself a wider bound."""
     op, chosen = call.op, any(map(call.arguments.get, ("dtype", "input_dtype", "out_dtype")))
-    declared = op.precision if ANY_WIDTH in op.context else ""
+    declared = op.precision if USERS_KERNEL in op.context else ""
     given = operator_precision(replace(op, outputs=(), precision=declared))
     if given is None or chosen or call.schema.mutated or call.kind is Kind.EXACT:
         return
@@ -89,7 +89,10 @@ def _check_width(call: AtenCall) -> None:
         floating = dtypes.is_floating(tensor.dtype_name)
         narrower = floating and dtypes.precision(tensor.dtype_name).bits < min(given.bits, 32)
         if narrower and not any("float8" in other.dtype_name for other in op.inputs):
-            raise Violation(f"its {tensor.label} is {tensor.dtype_name}, narrower than its inputs")
+            text = f"its {tensor.label} is {tensor.dtype_name}, narrower than its inputs"
+            if USERS_KERNEL in op.context:
+                text += "; if that is meant, declare it as its precision, or write a reference"
+            raise Violation(text)
 
 
 class _Evaluation:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from adump.builders.torch.schema import schema_of
-from adump.kernels.references.aten.catalogue import ANY_WIDTH
+from adump.kernels.references.aten.catalogue import USERS_KERNEL
 from adump.kernels.references.aten.steps import packet_of
 from adump.kernels.references.signatures import LEFT_OUT, Parameter, Signature, Takes
 from adump.model.operator import Operator
@@ -80,5 +80,5 @@ def _recorded(overload: Any, op: Operator, arguments: Mapping[str, Any]) -> Oper
         type=schema.type,
         arguments={**schema.defaults, **arguments},
         outputs=tuple(outputs),
-        context={ANY_WIDTH: True} if op.precision else {},
+        context={USERS_KERNEL: True},
     )
