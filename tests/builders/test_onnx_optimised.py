@@ -60,6 +60,9 @@ def test_a_wrong_rewrite_names_the_fused_node_and_the_pass(monkeypatch, cli):
     assert f"without the pass {WRONG_PASS} " in fault.reason
     assert cli("convert", path, "--op", fault.index, "-o", "case.h5").code == 0
     assert adump.diff("case.h5").first_fault.reason == fault.reason
+    compared = cli("show", path, fault.index, "--expected", path, "--json").json["compared"][0]
+    assert compared["against"] == "optimised"
+    assert any(element["outside"] for element in compared["elements"])
     # Its nodes equal those of a right run bit for bit, which must not hide it.
     assert not adump.diff(path, capture_model("model.onnx", FEED, optimised="off")).passed
 

@@ -18,7 +18,8 @@ export function drawAnswer() {
   const [first, ...later] = answer.faults;
   const kind = answer.nonfinite.at(-1)?.kind;
   const word = answer.headline === "PASS" && kind ? `PASS, but with ${kind}` : answer.headline;
-  byId("answer").className = answer.tone;
+  const needsWidening = page.ranking?.modules.some(({ cells }) => cells[0]);
+  byId("answer").className = needsWidening && answer.tone === "good" ? "doubtful" : answer.tone;
   fill(
     byId("answer"),
     h(

@@ -1,6 +1,7 @@
 // Building elements. Text enters the page only as text nodes, so a dump's text is never markup.
 
-const LONGEST_UNBROKEN = 24; // characters; a longer word is a path, and may break between its parts
+const LONGEST_UNBROKEN = 14; // characters; a longer word may break between the parts of a path
+const LONGEST_NUMBER = 24; // characters of a float64, which must not break at its signs
 
 export const byId = (id) => document.getElementById(id);
 
@@ -32,7 +33,7 @@ export function prose(text) {
     .split(/(\s+)/)
     .map((word) => {
       if (word.length <= LONGEST_UNBROKEN) return unbroken(word);
-      const parts = word.split(/(?<=[/,;=]|\D\.|\.(?=\D))/);
+      const parts = word.split(/(?<=[/;=]|,(?!\d)|\D\.|\.(?=\D))/);
       const pieces = parts.flatMap((part) =>
         part.length > LONGEST_UNBROKEN ? part.split(/(?<=_)/) : part,
       );
@@ -41,7 +42,7 @@ export function prose(text) {
 }
 
 function unbroken(word) {
-  return word.length <= LONGEST_UNBROKEN && /[-+]/.test(word) ? h("span.unbroken", word) : word;
+  return word.length <= LONGEST_NUMBER && /[-+]/.test(word) ? h("span.unbroken", word) : word;
 }
 
 /** Labels and values, as the terminal prints them. A value is text, or elements. */
