@@ -16,6 +16,7 @@ from adump.storage import family
 from adump.storage.unrecorded import read as read_unrecorded
 
 _LAST_OPERATORS = 8  # those whose data is searched for NaN even if equal digests skipped it
+_LISTED_STEPS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,19 @@ def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:
             yield f"child processes, whose {count:,} dumps are beside it; give the folder{where}"
         for part in dump.parts():
             yield from (what + where for what in read_unrecorded(part.metadata))
+
+
+def missing_steps(ranks: Sequence[tuple[int | None, Sequence[Sequence[int]]]]) -> Iterator[str]:
+    """`ranks` has each rank, with the steps that its actual and its expected run lack."""
+    for side, run in enumerate(("the actual run", "the expected run")):
+        alike = all(missing[side] == ranks[0][1][side] for _, missing in ranks)
+        for rank, missing in ranks[:1] if alike else ranks:
+            if steps := missing[side]:
+                listed = ", ".join(map(str, steps[:_LISTED_STEPS]))
+                if len(steps) > _LISTED_STEPS:
+                    listed += f" and {len(steps) - _LISTED_STEPS:,} more"
+                what = f"step {listed} is" if len(steps) == 1 else f"steps {listed} are"
+                yield f"{what} missing from {run if alike else f'rank {rank or 0} of {run}'}"
 
 
 def unchecked_types(ops: Sequence[OpResult]) -> Counter[str]:

@@ -11,6 +11,7 @@ from adump.analysis import coverage
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnosing import diagnose_faults
 from adump.analysis.gathering import Work, judge
+from adump.analysis.pair.exports import place_exports
 from adump.analysis.pair.pairs import WARM_UP, Pair
 from adump.analysis.regions.comparing import Findings
 from adump.analysis.results import DiffResult
@@ -72,7 +73,7 @@ def diff(
             for source in (actual, expected)
             if source is not None
         ]
-        opened, dumps = dumps, exported.with_operators(dumps)
+        opened, dumps = dumps, exported.with_operators(dumps, place_exports)
         # An export only borrows the other side's operators, so it has no program to evaluate.
         two_programs = expected is not None and dumps == opened
         _check_pairs(parsed, dumps)
@@ -164,6 +165,12 @@ def _pair_ranks(runner: TaskRunner, job: Job, problems: list[str]) -> list[Work]
         lacking = "expected" if (rank, process) in ours else "actual"
         problems.append(f"{what} is missing from the {lacking} run")
     paired = runner.map_ranks(tasks.pair_task, sides)
+    lacking_steps = [
+        (part.rank, found.missing_steps)
+        for (part, other), found in zip(sides, paired, strict=True)
+        if part and other
+    ]
+    problems += coverage.missing_steps(lacking_steps)
     return [Work(*side, found.pairs, found) for side, found in zip(sides, paired, strict=True)]
 
 

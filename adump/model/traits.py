@@ -15,6 +15,7 @@ class Traits(NamedTuple):
     shapeless: bool = False  # its outputs are raw files, which take the other side's shape
     with_children: bool = False  # it is judged together with the operators that ran inside it
     with_parent: bool = False  # it is one of those, and cannot be judged alone
+    may_lack_inputs: bool = False  # nothing in its own dump would show that its last were lost
 
     @classmethod
     def read(cls, op_type: str, context: Mapping[str, Any]) -> "Traits":

@@ -133,5 +133,6 @@ def read_rows(
 
 
 def _column(title: str) -> str:
-    word = re.sub(r"[^a-z0-9]", "", title.lower()).removesuffix("value")
+    """NUL is kept, so that UTF-16, which is full of it, does not pass for a header in UTF-8."""
+    word = re.sub(r"[^a-z0-9\0]", "", title.lower()).removesuffix("value")
     return _SYNONYMS.get(word, word)

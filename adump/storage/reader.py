@@ -56,6 +56,8 @@ class StoredDump(Dump):
                 "again, or save what is left with `adump recover`"
             )
         problems = [] if header_whole else ["one copy of the header is damaged"]
+        if isinstance(self.file, RepackedFile):
+            problems += self.file.visible_damage()
         self._built: Tables | None = None
         try:
             if not closed:

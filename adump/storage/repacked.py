@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from adump.model.blocks import Box, Shape, box_shape
+from adump.model.digests import small_digest
 from adump.model.dtypes import Array, DType
 from adump.model.errors import AdumpError, DamageError
 from adump.storage import log, tables
@@ -29,6 +30,8 @@ _LARGER_USER_BLOCKS = 16  # h5jam doubles the user block until its text fits
 # Deflate, shuffle, Fletcher-32, SZIP, N-bit, scale-offset and h5py's LZF. For any other filter,
 # HDF5 would look for a plug-in and run it.
 _BUILT_IN_FILTERS = (1, 2, 3, 4, 5, 6, 32000)
+_SCALE_OFFSET = 6
+_EXACT_SCALE_OFFSET = (2, 0)  # its settings for integers, with as many bits as they need
 _CACHE_BYTES = 64 << 20  # twice the chunk that h5repack chooses, so that each is unpacked once
 _MOST_INFLATION = 1 << 12  # well past deflate's limit, since filters can be stacked
 _MOST_OPEN = 4
@@ -100,6 +103,29 @@ class RepackedFile(ReopenedFile):
             raise DamageError(f"{self.path} has no dataset for what lay at byte {address:,}")
         start, _, name, row = found
         return self.dataset_bytes(name, address - start, length, row)
+
+    def visible_damage(self) -> list[str]:
+        """What shows without reading any tensor. A diff trusts equal digests, and would miss it."""
+        try:
+            table = tables.read(self, tables.TENSORS, self._closed.tensors)
+        except DamageError as error:
+            return [f"the tensor table is damaged: {error}"]
+        own = np.unique(table["digest"][table["segment"] == tables.OWN_DATASET]).tolist()
+        digests = {digest.decode("ascii", "replace") for digest in own} - {small_digest(b"")}
+        names = [name for _, _, name, _ in self._ranges if name.startswith("log/")]
+        found = []
+        for name in (*names, *(f"data/{digest}" for digest in sorted(digests))):
+            try:
+                with self.through_hdf5():
+                    if _is_lossy(_dataset(self, name)):
+                        found.append(
+                            f"/{name} went through HDF5's scale-offset filter, which can change "
+                            "values; repack the original with -f GZIP=4"
+                        )
+            except DamageError as error:
+                found.append(str(error).removeprefix(f"{self.path}: "))
+        more = f" (and {len(found) - 1:,} more datasets are damaged)" if len(found) > 1 else ""
+        return [first + more for first in found[:1]]
 
     def holder_of(self, record: TensorRecord) -> tuple["RepackedFile | Dataset", TensorRecord]:
         """What to read a tensor's bytes from, and its record with the addresses that hold there."""
@@ -191,6 +217,15 @@ def _dataset(file: RepackedFile, name: str) -> Any:
     if found.dtype.hasobject or claimed > file.size_on_disk * _MOST_INFLATION:
         raise DamageError(f"{what} is not what adump wrote there; use the original")
     return found
+
+
+def _is_lossy(dataset: Any) -> bool:
+    settings = dataset.id.get_create_plist()
+    filters = map(settings.get_filter, range(settings.get_nfilters()))
+    return any(
+        number == _SCALE_OFFSET and values[:2] != _EXACT_SCALE_OFFSET
+        for number, _, values, _ in filters
+    )
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -183,3 +183,27 @@ def test_plain_arrays(cli):
     assert cli("diff", "out.bin", "golden.npy", "--dtype", "float16").code == 0
     assert "transposed" in cli("diff", "out.bin", "wrong.npy", "--dtype", "float16").out
     assert cli("diff", write("a.h5", info("kernel", [x], [x])), "golden.npy").code == 0
+
+
+@pytest.mark.parametrize(
+    ("batches", "problems"),
+    [((7, 1), []), ((1, 1), []), ((1, 2), ["step 1 is missing from the actual run"])],
+)
+def test_a_warm_up_is_no_missing_step(batches, problems):
+    for path, inputs in (("a.h5", [1]), ("e.h5", batches)):
+        with adump.capture(path) as recorder:
+            for x in inputs:
+                put(recorder, "op", [normal(x, 4)], [normal(x, 4) * 2])
+                recorder.step()
+    result = adump.diff("a.h5", "e.h5")
+    assert (result.problems, result.passed) == (problems, not problems)
+
+
+@pytest.mark.parametrize(
+    ("mode", "gain", "verdict"),
+    [("full", 1, "inherited"), ("stats", 1, "inherited"), ("full", 1e4, "fault")],
+)
+def test_an_error_where_zeros_are_expected_need_not_have_grown(mode, gain, verdict):
+    for path, x in (("a.h5", np.float32([-1, 0.5])), ("e.h5", np.float32([-1, -0.5]))):
+        write(path, info("make", [], [x]), info("relu", [x], [x.clip(0) * gain]), mode=mode)
+    assert verdicts(adump.diff("a.h5", "e.h5")) == ["fault", verdict]

@@ -160,3 +160,46 @@ def test_listing_reads_only_headers(monkeypatch):
 def test_ls_names_a_damaged_operation(cli):
     (write_round("dump") / SCALE / "op_param.json").write_text("{")
     assert f"damaged    op 2  {SCALE}" in cli("ls", "dump").out
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_lost_input_is_damage_without_statistics_too(cli, lost):
+    for root in ("full", "less"):
+        write_tensor(f"{root}/0_1/0/0_Op/after/outtensor0.bin", X)
+        for at in {0, 1, 2} - {lost if root == "less" else None}:
+            write_tensor(f"{root}/0_1/0/0_Op/before/intensor{at}.bin", X)
+    assert cli("verify", "less").code == (lost == 1)
+    for sides in (("less", "full"), ("full", "less")):
+        (problem,) = adump.diff(*sides).problems
+        assert (
+            "intensor1.bin is missing" if lost == 1 else "input 2 of 0_Op is missing"
+        ) in problem
+
+
+def test_a_lost_row_is_damage():
+    lines = rows(*["float,nd,1,1,1,1,1"] * 3).splitlines(keepends=True)
+    Path("s.csv").write_text("".join(lines[:2] + lines[3:]))
+    assert "statistics for output 1" in adump.open("s.csv").ops[1].damage
+
+
+@pytest.mark.parametrize("same_values", [True, False])
+@pytest.mark.parametrize("kept", [(0,), (0, 2), (1, 2)])
+def test_a_missing_round_is_named_and_pairs_with_no_other(kept, same_values):
+    every = range(len(kept) + 1)
+    for root, counts in (("full", every), ("less", kept)):
+        for count in counts:
+            write_round(root, count=count, error=-count * same_values)
+    (lost,) = set(every) - set(kept)
+    for sides, run in ((("less", "full"), "actual"), (("full", "less"), "expected")):
+        result = adump.diff(*sides)
+        assert result.problems == [f"step {lost} is missing from the {run} run"]
+        assert [(op.step, op.verdict) for op in result.ops] == [
+            (step, "unmatched" if step == lost else "match") for step in every for _ in range(3)
+        ]
+
+
+def test_statistics_in_utf_16_are_refused_for_that():
+    path = write_round("dump", "statistics") / "statistic.csv"
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(adump.AdumpError, match="save it as CSV UTF-8"):
+        adump.open("dump")

@@ -142,9 +142,21 @@ def test_folders_give_rank_device_and_step(folder, rank, device, step):
         assert (op.rank, op.task.device_id, op.step) == (rank, device, step)
 
 
-def test_a_step_folder_far_above_what_was_opened_is_the_users():
-    write("step5" / RUN / "1/net/4/3" / file_name(), [X])
-    assert (only("step5/dump").step, only(".").step) == (3, 5)
+@pytest.mark.parametrize(("inner", "step"), [("1/net/4/3", 3), ("1/net/4", 5)])
+def test_a_step_folder_far_above_counts_only_where_cann_gives_no_step(inner, step):
+    write("step5" / RUN / inner / file_name(), [X])
+    assert only("step5/dump").step == only(".").step == step
+
+
+def test_an_outer_folder_merges_no_devices_or_iterations():
+    places = [(device, step) for device in (0, 1) for step in (0, 1)]
+    for device, step in places:
+        path = write(f"rank_3/step5/20261201093000/{device}/net/4/{step}/{file_name()}", [X])
+    assert [(op.rank, op.step) for op in adump.open(".").ops] == places
+    assert (only(path).rank, only(path).step, adump.open(".").problems) == (1, 1, [])
+    write(f"rank_3/step6/20261201093000/0/net/4/0/{file_name()}", [X])
+    write(f"rank_3/step6/20261201093000/0/net/4/1/{file_name()}", [X])
+    assert "both read as step 0 of rank 0" in adump.open(".").problems[0]
 
 
 def test_an_acl_graph_operator_may_have_a_number_for_a_name():
@@ -394,3 +406,14 @@ def test_only_its_own_kernels_json_counts_and_only_where_it_fits(crash):
     for kernel, expected in (("add", ["int32", "bytes"]), ("add_v2", ["uint32", "float32"])):
         crash = crash.rename(crash.with_name(f"{kernel}.7.2.0.1.{TIME}"))
         assert [t.dtype_name for t in only(crash).inputs] == expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("add_3_mix_aic", "int32"), ("gather", "bytes"), ("add_v2", "bytes")]
+)
+def test_another_kernels_json_is_not_used(crash, kernel, dtype):
+    describe_kernel("add", [(0, "int32")])
+    write(crash, [tensor(b"late")], message=f"add failed: fault kernel_name={kernel}, id=2")
+    assert only(crash).inputs[0].dtype_name == dtype
+    callback = write(crash.with_name(f"{kernel}.7.2.0.1.{TIME}"), [tensor(b"late")])
+    assert only(callback).inputs[0].dtype_name == dtype

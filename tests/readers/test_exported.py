@@ -72,3 +72,17 @@ def test_an_exports_values_decide_and_not_the_program_that_it_borrows(cli):
     assert cli("diff", "good.h5", "g.npz").code == cli("diff", "g.npz", "good.h5").code == 0
     for sides in (("bad.h5", "g.npz"), ("g.npz", "bad.h5")):
         assert verdicts(cli("diff", *sides, "--json")) == ["fault", "unchecked", "inherited"]
+
+
+@pytest.mark.parametrize("options", [[], ["--op", "3-4"]])
+@pytest.mark.parametrize("first", [1, -2])
+def test_a_run_with_more_or_fewer_of_a_name_still_pairs(cli, first, options):
+    for path, start in (("good.h5", 0), ("run.h5", first)):
+        with adump.capture(path):
+            for at in range(start, 6):
+                adump.record("Shift", name="ab"[at % 2])(lambda x: x + 1)(np.full(2, at))
+    cli("export", "good.h5", "-o", "g.npz", *options)
+    result = adump.diff("run.h5", "g.npz")
+    exported = range(3, 5) if options else range(max(first, 0), 6)
+    assert [op.index + first for op in result.ops if op.verdict == "match"] == list(exported)
+    assert not result.faults

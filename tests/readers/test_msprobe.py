@@ -223,8 +223,9 @@ def test_xor_mode(ours, theirs, verdict):
     ("fields", "damaged"),
     [({"Max": None}, False), ({"Max": 1.0}, True), ({"dtype": "torch.float8_e5m2"}, True)],
 )
-def test_a_fractal_nz_tensor_has_no_file_by_design(fields, damaged):
-    one_output(data_name="a.pt", **fields)
+@pytest.mark.parametrize("file", ["a.pt", "a.npy"])
+def test_a_fractal_nz_tensor_has_no_file_by_design(file, fields, damaged):
+    one_output(data_name=file, **fields)
     (op,) = adump.open("dump").ops
     assert (bool(op.damage), op.outputs[0].has_data) == (damaged, False)
 

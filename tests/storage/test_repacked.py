@@ -115,3 +115,17 @@ def test_recover_writes_nothing_where_nothing_is_left(cli, original):
         result = cli("recover", path, "-o", "again.h5")
         assert (result.code, Path("again.h5").exists()) == (2, False)
         assert words in result.err
+
+
+@pytest.mark.parametrize("words", ["is missing", "scale-offset"])
+def test_equal_digests_do_not_hide_what_shows_on_opening(words):
+    with adump.capture("run.h5"):
+        adump.record("Copy")(lambda x: x)(LARGE[0] / 7)
+    if words == "is missing":
+        with h5py.File(repack("run.h5"), "r+") as file:
+            file["data"].clear()
+    else:
+        repack("run.h5", "-f SOFF=1,DS")
+    result = adump.diff("new.h5", "run.h5")
+    assert not result.passed
+    assert words in result.problems[0]

@@ -75,6 +75,7 @@ class Comparison:
     costly: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     offset: float | None = None  # the size of the mean error, with the errors' signs kept
+    zeros_expected: bool = False  # only zeros, so that no error is relative to anything
 
     def __bool__(self) -> bool:
         return self.passed
@@ -246,6 +247,7 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
         smallest_tolerance=_smallest(check, found, ratio),
         notes=tuple(notes),
         offset=abs(found.offset) / max(found.pairs, 1),
+        zeros_expected=not found.expected_norm and math.isfinite(found.max_error),
     )
 
 
@@ -307,4 +309,8 @@ def _without_data(
         relative_l2_error=max(gap[3] for gap in gaps),
         ratio=max(gap[4] for gap in gaps),
         notes=() if apart else (ONLY_STATISTICS,),
+        zeros_expected=all(
+            e == 0 and math.isfinite(a) and not (a and name in ("nan", "posinf", "neginf"))
+            for name, a, e, *_ in gaps
+        ),
     )

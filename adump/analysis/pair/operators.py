@@ -11,7 +11,7 @@ import numpy as np
 from adump.analysis.pair.alignment import align, in_order
 from adump.analysis.pair.columns import NONE, Columns, combined, keys
 from adump.analysis.pair.pairs import BY_USER, WARM_UP, Pairs
-from adump.analysis.pair.steps import step_offset
+from adump.analysis.pair.steps import Steps, align_steps
 from adump.model.dtypes import Array
 from adump.model.operator import ARRAY
 
@@ -21,37 +21,28 @@ _SEPARATORS = str.maketrans(" ./\\", "____")
 _COUNTER = re.compile(r"\.\d+(?=\.(forward|backward)$)")
 
 
-def pair(actual: Columns, expected: Columns, explicit: Mapping[str, str]) -> Pairs:
+def pair(
+    actual: Columns, expected: Columns, explicit: Mapping[str, str], steps: Steps | None = None
+) -> Pairs:
     """Every operator of both runs, in the actual run's order."""
-    offset = step_offset(actual, expected)
-    steps = _numbered_steps(actual, expected, offset)
-    pairing = _Pairing(_Side(actual, steps[0]), _Side(expected, steps[1]))
+    steps = steps or align_steps((actual, expected))
+    pairing = _Pairing(_Side(actual, steps.numbers[0]), _Side(expected, steps.numbers[1]))
     pairing.run(explicit)
     partners = np.append(expected.index, NONE)[pairing.partner]
-    shared = np.intersect1d(steps[0], steps[1]) if offset else np.empty(0)
-    if not len(shared):
-        return Pairs.merged(actual.index, expected.index, partners, pairing.how)
-    ours, theirs = (numbers >= shared[0] for numbers in steps)
+    ours, theirs = (~warm_up for warm_up in steps.warm_up)
     rest = Pairs.merged(
         actual.index[ours], expected.index[theirs], partners[ours], pairing.how[ours]
     )
+    if any(steps.missing):
+        rest = rest.with_lone_steps(actual.index[steps.lone[0]], expected.index[steps.lone[1]])
+    if ours.all() and theirs.all():
+        return rest
     early = actual.index[~ours], expected.index[~theirs]
     return Pairs(
         np.concatenate([early[0], np.full(len(early[1]), NONE), rest.actual]),
         np.concatenate([np.full(len(early[0]), NONE), early[1], rest.expected]),
         np.concatenate([np.array([WARM_UP] * sum(map(len, early)), object), rest.how]),
     )
-
-
-def _numbered_steps(actual: Columns, expected: Columns, offset: int) -> list[Array]:
-    """Each operator's step, numbered in order from 0, and alike in both runs."""
-    distinct = [np.unique(run.step) for run in (actual, expected)]
-    aligned = [distinct[0].tolist(), [step + offset for step in distinct[1].tolist()]]
-    numbers = {step: at for at, step in enumerate(sorted({*aligned[0], *aligned[1]}))}
-    return [
-        np.array([numbers[step] for step in steps], np.int64)[np.searchsorted(own, run.step)]
-        for run, own, steps in zip((actual, expected), distinct, aligned, strict=True)
-    ]
 
 
 class _Side:

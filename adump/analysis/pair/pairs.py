@@ -11,6 +11,8 @@ from adump.model.dtypes import Array
 
 BY_USER = "the rules file"
 WARM_UP = "warm-up"  # the `how` of an operator in a step before those that both runs have
+LONE_STEP = "lone step"  # and in any other step that only its own run has
+SET_ASIDE = (WARM_UP, LONE_STEP)  # these take no part in comparing the programs
 _BATCH = 4096
 
 
@@ -40,6 +42,12 @@ class Pairs(Sequence[Pair]):
         before = np.searchsorted(np.maximum.accumulate(partners), lone)
         columns = (actual, NONE), (partners, lone), (how, "")
         return cls(*(np.insert(column, before, added) for column, added in columns))
+
+    def with_lone_steps(self, actual: Array, expected: Array) -> "Pairs":
+        """The same pairs, in which these operators of each run are marked as `LONE_STEP`."""
+        how = self.how.copy()
+        how[np.isin(self.actual, actual) | np.isin(self.expected, expected)] = LONE_STEP
+        return Pairs(self.actual, self.expected, how)
 
     def only(self, rows: Array | slice) -> "Pairs":
         return Pairs(self.actual[rows], self.expected[rows], self.how[rows])

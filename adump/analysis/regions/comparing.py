@@ -8,7 +8,7 @@ from typing import NamedTuple
 from adump.analysis.compare.comparison import Comparison, compare_tensors
 from adump.analysis.pair.columns import Columns
 from adump.analysis.pair.operators import pair as pair_operators
-from adump.analysis.pair.pairs import BY_USER, WARM_UP, Pair
+from adump.analysis.pair.pairs import BY_USER, LONE_STEP, SET_ASIDE, WARM_UP, Pair
 from adump.analysis.regions import outputs
 from adump.analysis.regions.blame import Fault, FaultFinder, other_shape
 from adump.analysis.regions.boundaries import Boundaries, module_paths, scopes_of
@@ -84,12 +84,12 @@ def compare_results(
         return Findings(notes=[f"the runs' final results were not compared: {error}"])
 
 
-def _calls(dump: Dump, program: Program, warm_up: set[int]) -> list[ModuleCall]:
+def _calls(dump: Dump, program: Program, set_aside: set[int]) -> list[ModuleCall]:
     """The module calls that lie among a program's operators."""
     found, first = [], next(iter(program.ops), len(dump.ops))
     for call in reversed(dump.modules):
         if call.ops.start >= first:
-            if warm_up.isdisjoint(call.ops):
+            if set_aside.isdisjoint(call.ops):
                 found.append(call)
         elif call.parent is None:
             break
@@ -104,11 +104,12 @@ class _Comparison:
         self.calls: list[list[ModuleCall]] = []
         self.warm_ups: list[set[int]] = []
         for run, side in zip(runs, ("actual", "expected"), strict=True):
-            indices = [getattr(pair, side) for pair in pairs if pair.how != WARM_UP]
+            indices = [getattr(pair, side) for pair in pairs if pair.how not in SET_ASIDE]
             ops = (run.dump.ops[index] for index in sorted(set(indices) - {None}))
             self.programs.append(Program(op for op in ops if op.type != ARRAY))
             self.warm_ups.append({getattr(pair, side) for pair in pairs if pair.how == WARM_UP})
-            self.calls.append(_calls(run.dump, self.programs[-1], self.warm_ups[-1]))
+            set_aside = {getattr(pair, side) for pair in pairs if pair.how in SET_ASIDE}
+            self.calls.append(_calls(run.dump, self.programs[-1], set_aside))
         self.outermost = [
             [call for call in own if call.parent is None and not call.backward]
             for own in self.calls
@@ -141,6 +142,7 @@ class _Comparison:
             *(Pair(index, None, WARM_UP) for index in sorted(ours)),
             *(Pair(None, index, WARM_UP) for index in sorted(theirs)),
             *pair_operators(rest[0], rest[1], self.finder.rules.pairs),
+            *(pair for pair in self.pairs if pair.how == LONE_STEP),
         ]
 
     def as_recorded(self, known: Known) -> Findings:

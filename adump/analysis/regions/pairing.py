@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from adump.analysis.pair.columns import NONE
-from adump.analysis.pair.pairs import WARM_UP, Pair, Pairs
+from adump.analysis.pair.pairs import LONE_STEP, WARM_UP, Pair, Pairs
 from adump.analysis.regions.likeness import Arrangement
 from adump.analysis.regions.sweep import Sweep
 from adump.analysis.verdict.facts import Logic, Standing
@@ -50,6 +50,11 @@ def mended_pairs(
         np.array(expected, int),
         partners=np.array([other for other, _ in partners], int),
         how=np.array([how for _, how in partners], object),
+    )
+    lone = [pair for pair in pairs if pair.how == LONE_STEP]
+    merged = merged.with_lone_steps(
+        np.array([pair.actual for pair in lone if pair.actual is not None], int),
+        np.array([pair.expected for pair in lone if pair.expected is not None], int),
     )
     return [*(pair for pair in pairs if pair.how == WARM_UP), *merged]
 

@@ -42,6 +42,7 @@ class EqualPairs:
     names: list[str]
     modules: list[str]
     tasks: list[Task | None]
+    missing_steps: Sequence[Sequence[int]] = ((), ())  # from the actual run, and the expected
 
     @property
     def to_judge(self) -> Pairs:

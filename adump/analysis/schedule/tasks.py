@@ -9,15 +9,18 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.diagnose.diagnosis import History, diagnose
 from adump.analysis.pair.columns import Columns
 from adump.analysis.pair.operators import pair
-from adump.analysis.pair.pairs import WARM_UP, Pair
+from adump.analysis.pair.pairs import SET_ASIDE, WARM_UP, Pair
+from adump.analysis.pair.steps import align_steps
 from adump.analysis.regions.comparing import Findings, Known, Run, compare_programs, compare_results
 from adump.analysis.regions.sameness import are_one_program
 from adump.analysis.schedule.equal import EqualPairs, find_equal
 from adump.analysis.schedule.parts import RankPart
+from adump.analysis.verdict.differences import lost_input
 from adump.analysis.verdict.facts import Facts, Pairing, Standing, Subject
 from adump.analysis.verdict.gather import FactFinder
 from adump.analysis.verdict.results import Against, OpResult
 from adump.model import threads
+from adump.model.operator import Operator
 from adump.model.records import Status
 
 R = TypeVar("R")
@@ -59,10 +62,13 @@ def columns_of(finder: FactFinder, parts: Sequence[RankPart | None]) -> list[Col
 def pair_task(finder: FactFinder, ours: RankPart | None, theirs: RankPart | None) -> EqualPairs:
     runs = columns_of(finder, (ours, theirs))
     runs[1].tasks.clear()  # to save memory; only the actual run's are reported
-    pairs = pair(runs[0], runs[1], finder.rules.pairs)
-    return find_equal(
+    captured = [bool(part and "pid" in part.source.dump.metadata) for part in (ours, theirs)]
+    steps = align_steps(runs, captured)
+    pairs = pair(runs[0], runs[1], finder.rules.pairs, steps)
+    found = find_equal(
         (ours, theirs), runs, pairs, lambda one: gather_task(finder, ours, theirs, [one], [None])[0]
     )
+    return replace(found, missing_steps=steps.missing)
 
 
 def regions_task(
@@ -73,7 +79,7 @@ def regions_task(
     unequal: Sequence[Pair],
 ) -> Findings | None:
     """None if the rules for pairs can judge the runs alone, or must."""
-    compared = [pair for pair in unequal if pair.how != WARM_UP]
+    compared = [pair for pair in unequal if pair.how not in SET_ASIDE]
     if not (ours and theirs) or are_one_program(ours.source.dump, theirs.source.dump, compared):
         return None
     return compare_programs(_runs(ours, theirs), list(pairs), finder)
@@ -123,9 +129,6 @@ def gather_task(
         if index is None:
             found.append(Facts(subject, Pairing.ONLY_EXPECTED, op.traits, standing=standing))
             continue
-        damage = f"op {op.index}: {op.damage}" if op.damage else ""
-        if partner and partner.damage:
-            damage = damage or f"op {op.index} (expected): {partner.damage}"
         facts = Facts(
             subject,
             Pairing.PAIRED if partner else _UNPAIRED.get(how, Pairing.ONLY_ACTUAL),
@@ -133,11 +136,19 @@ def gather_task(
             status=op.status,
             partner_status=partner.status if partner else Status.OK,
             capture_stopped=home.source.dump.stopped,
-            damage=damage,
+            damage=_damage(op, partner),
             standing=standing,
         )
         found.append(finder.gather(facts, op, partner))
     return found
+
+
+def _damage(op: Operator, partner: Operator | None) -> str:
+    if found := op.damage or (partner and lost_input(op, partner)):
+        return f"op {op.index}: {found}"
+    if partner and (found := partner.damage or lost_input(partner, op)):
+        return f"op {op.index} (expected): {found}"
+    return ""
 
 
 def diagnose_task(

@@ -37,6 +37,15 @@ def differing_inputs(
             yield DifferingInput(ours.label, Trace.of(ours, fingerprint(ours)), found)
 
 
+def lost_input(op: Operator, partner: Operator) -> str:
+    """Damage that only the partner can show: `op` is the same operator, with fewer inputs."""
+    same = (op.type, op.name) == (partner.type, partner.name)
+    if not (same and op.traits.may_lack_inputs and len(op.inputs) < len(partner.inputs)):
+        return ""
+    label = partner.inputs[len(op.inputs)].label
+    return f"{label} of {op.name} is missing, though the other dump has it; copy it again"
+
+
 def changed_call(op: Operator, partner: Operator) -> Cause | None:
     if op.type != partner.type:
         retyped = ARRAY not in (op.type, partner.type) and op.name == partner.name

@@ -18,7 +18,15 @@ def input_error(facts: Facts) -> float:
 
 
 def output_error(facts: Facts) -> float:
-    return max(map(relative_error, facts.partner.wrong))
+    """Where only zeros are expected, it is relative to the size of the inputs that differ. Without
+    their values that is unknown, and the output then shows no growth."""
+    inputs = [found.comparison for found in facts.inputs]
+    size = max(((c.rms_error or 0) / (relative_error(c) or math.inf) for c in inputs), default=0)
+    size = size if size > 0 else math.inf
+    return max(
+        (wrong.rms_error or 0) / size if wrong.zeros_expected else relative_error(wrong)
+        for wrong in facts.partner.wrong
+    )
 
 
 def is_steep(facts: Facts) -> bool:
@@ -48,7 +56,7 @@ def is_finite(facts: Facts) -> bool:
 
 
 def is_small(facts: Facts) -> bool:
-    return output_error(facts) <= most_rounding(facts.unit)
+    return max(map(relative_error, facts.partner.wrong)) <= most_rounding(facts.unit)
 
 
 def most_rounding(unit: float) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,12 +32,14 @@ _ROLE = ("type", "index", "name", "batch", "variable")
 _PLACE = ("place", "memory_strides")
 
 Slots = dict[str, Operator]  # the arrays of one operator, by names such as `input0_after`
+Exports = Mapping[str, Mapping[int, Slots]]  # by the operator's name and index in their keys
+Placing = Callable[[Dump, Exports], Mapping[int, Slots]]  # gives each operator of a dump its arrays
 
 
 def key_of(op: Operator, tensor: Tensor) -> str:
     """A tensor's name, which is safe as that of a file."""
     after = "_after" if tensor in op.changed_inputs else ""
-    return f"{op.index}_{_safe(op.name)}.{tensor.type.word}{tensor.index}{after}"
+    return f"{op.index}_{safe_name(op.name)}.{tensor.type.word}{tensor.index}{after}"
 
 
 def widened(tensor: Tensor) -> DType:
@@ -54,26 +56,26 @@ def dtype_and_shape(described: re.Match[str]) -> tuple[str, Shape]:
     return described["dtype"], tuple(map(int, lengths))
 
 
-def with_operators(dumps: Sequence[Dump]) -> list[Dump]:
+def with_operators(dumps: Sequence[Dump], place: Placing) -> list[Dump]:
     """The two sides of a diff. Exported arrays take the form of the operators on the other side."""
     plain = [bool(dump.ops) and dump.ops[0].type == dump.ops[-1].type == ARRAY for dump in dumps]
     if len(dumps) != 2 or not any(plain):
         return list(dumps)
     sides = zip(dumps, reversed(dumps), plain, strict=True)
-    return [_like(other, dump) if is_plain else dump for dump, other, is_plain in sides]
+    return [_like(other, dump, place) if is_plain else dump for dump, other, is_plain in sides]
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII)[-_LONGEST_NAME:]
 
 
-def _like(source: Dump, arrays: Dump) -> Dump:
+def _like(source: Dump, arrays: Dump, place: Placing) -> Dump:
     """A dump with the operators of `source`, whose only data is that of `arrays`."""
     exports: dict[str, dict[int, Slots]] = defaultdict(lambda: defaultdict(dict))
     for array in arrays.ops:
         if match := _ARRAY_NAME.fullmatch(array.name):
             exports[match["name"]][int(match["index"])].setdefault(match["slot"], array)
-    if not exports or not (found := _by_operator(source, exports)):
+    if not exports or not (found := place(source, exports)):
         return arrays
     ops, lacking, used = [], list[str](), set[int]()
     for op in source.ops:
@@ -95,24 +97,6 @@ def _like(source: Dump, arrays: Dump) -> Dump:
         incomplete=f"it has no array for {lacking[0]}{more}" if lacking else "",
         left_out=arrays.left_out,
     )
-
-
-def _by_operator(source: Dump, exports: Mapping[str, Mapping[int, Slots]]) -> dict[int, Slots]:
-    """Arrays go to the operator of their name and index. Another run may number its operators
-    differently, so if both have a name equally often, its order decides."""
-    indices: dict[str, list[int]] = defaultdict(list)
-    for op in source.ops:
-        if any(
-            tensor.has_data or tensor.recorded_statistics or tensor.digest for tensor in op.tensors
-        ):
-            indices[_safe(op.name)].append(op.index)
-    found: dict[int, Slots] = {}
-    for name, by_index in exports.items():
-        if by_index.keys() <= set(indices[name]):
-            found |= by_index
-        elif len(by_index) == len(indices[name]):
-            found |= zip(indices[name], map(by_index.__getitem__, sorted(by_index)), strict=True)
-    return found
 
 
 def _twin(op: Operator, slots: Slots, used: set[int]) -> Operator:

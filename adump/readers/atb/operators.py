@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,10 @@ class OperatorReader:
             tensors[slot[:2]] = tensor
         kind, ids = self._name[-1].partition("_")[2], self._round.device_and_pid
         traits = Traits(computes=bool(tensors), collective=bool(_COLLECTIVE.search(kind)))
+        # With both files and rows, each shows what the other lost.
+        if not (self._operation.files and self._operation.rows):
+            self._damage += self._gaps()
+            traits = traits._replace(may_lack_inputs=True)
         op = Operator(
             0,
             kind,
@@ -53,6 +59,23 @@ class OperatorReader:
             damage="; ".join(self._damage[: payloads.MOST_DAMAGE]),
         )
         return payloads.with_tensors(op, list(tensors.values()))
+
+    def _gaps(self) -> Iterator[str]:
+        """ATB numbers an operation's tensors from 0, so a number that is left out was lost."""
+        numbers: dict[tuple[TensorType, bool], set[int]] = defaultdict(set)
+        for slot in {*self._operation.files, *self._operation.rows}:
+            numbers[slot.role, slot.after].add(slot.index_)
+        if (
+            TensorType.INPUT,
+            False,
+        ) in numbers:  # then those saved again afterwards may be only some
+            numbers.pop((TensorType.INPUT, True), None)
+        for (role, after), found in sorted(numbers.items()):
+            for index in sorted(set(range(len(found))) - found)[:1]:
+                what = str(self._folder / Slot(role, index, after).file)
+                if not self._operation.files:
+                    what = f"the row of statistics for {role.word} {index} of {self._folder}"
+                yield f"{what} is missing, though {role.word} {max(found)} is there; copy it again"
 
     def _tensor(self, slot: Slot) -> Tensor:
         path, row = self._folder / slot.file, self._operation.rows.get(slot)

@@ -1,6 +1,7 @@
 """The dtypes of an exception dump's tensors, from the kernel's `.json` beside it."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from adump.readers.cann.header import FileHeader, text
 from adump.readers.cann.names import FileName
 
 _LAST_TENSOR_TYPE = 2  # an input of a higher `input_type` is tiling data, or the like
+_STATED = re.compile(r"kernel[ _]?name\s*[=:]\s*[\"'\[]?(\w+)", re.IGNORECASE)
+_VARIANT = r"(_+(kernel)?[0-9]+|_mix_ai[cv])*"  # a launch may add a tiling key or a kind of core
 
 Slots = list[tuple[int, str]]  # each tensor's index among the kernel's, and its dtype
 
@@ -26,7 +29,13 @@ class Kernel:
     outputs: Slots
 
     def is_named_in(self, *texts: str) -> bool:
-        return any(name in found for name in self.names for found in texts)
+        return bool(self.longest_name_in(*texts))
+
+    def longest_name_in(self, *texts: str) -> int:
+        """The length of its longest name that stands there as a word, or 0."""
+        joined = " ".join(texts)
+        found = (n for n in self.names if re.search(rf"\b{re.escape(n)}{_VARIANT}\b", joined))
+        return max(map(len, found), default=0)
 
     def dtypes(self, header: FileHeader) -> dict[str, str]:
         """By keys such as `input0`. Tensors whose place in the kernel is in doubt are left out."""
@@ -63,14 +72,14 @@ def read_kernels(folder: Path, follow_links: bool, problems: list[str]) -> list[
 def candidates(
     kernels: Sequence[Kernel], name: FileName, header: FileHeader, others: Sequence[str]
 ) -> list[Kernel]:
-    """The kernels that a dump may be of: the one that it names, or all that no other dump names."""
-    texts = name.type, name.name, text(header.fields.op_name), text(header.fields.dfx_message)
-    if named := [kernel for kernel in kernels if kernel.is_named_in(*texts)]:
-        # One kernel's name may be part of another's.
-        def fit(kernel: Kernel) -> int:
-            return max(len(own) for own in kernel.names if any(own in found for found in texts))
-
-        return [kernel for kernel in named if fit(kernel) == max(map(fit, named))]
+    """The kernels that a dump may be of: the one that it names or, if it does not say which
+    kernel failed, all that no other dump names."""
+    message = text(header.fields.dfx_message)
+    stated = _STATED.findall(message) + ([name.name] if "core_id" in dict(name.details) else [])
+    texts = stated or [name.type, name.name, text(header.fields.op_name), message]
+    fits = [kernel.longest_name_in(*texts) for kernel in kernels]
+    if stated or any(fits):  # one kernel's name may be the start of another's
+        return [kernel for kernel, fit in zip(kernels, fits, strict=True) if 0 < fit == max(fits)]
     return [kernel for kernel in kernels if not kernel.is_named_in(*others)]
 
 

@@ -1,7 +1,9 @@
 """Parsing CANN's file and folder names, which hold facts that the files themselves lack."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +86,8 @@ class Place:
     device: int = NO_ID
     step: int = 0
     exceptions: bool = False
+    outer_rank: int | None = None  # the numbers of the `rankN` and `stepN` folders above, if any
+    outer_step: int | None = None
 
 
 def is_number(name: str) -> bool:
@@ -109,31 +113,59 @@ def parse_name(name: str, op_name: str = "") -> FileName | None:
     return None
 
 
-def place_of(folder: Path, root: Path) -> Place:
-    """`root` is what was opened: `folder`, a file in it, or a folder above it."""
+def place_of(folder: Path) -> Place:
+    """The same, whichever folder was opened. A `rankN` folder above counts unless it holds several
+    devices, and a `stepN` folder unless it holds several iterations or is far above a numbered one.
+    """
     text = os.path.abspath(folder)  # noqa: PTH100 (resolving would lose the names of links)
     exceptions = _EXCEPTION_FOLDER.search(text)
     match = exceptions or _RUN_FOLDER.search(text) or _BARE_FOLDER.search(text)
     parts = match.groupdict() if match else {}
+
+    def is_one_of_several(key: str) -> bool:
+        return bool(match and parts.get(key) and _has_numbered_sibling(text[: match.end(key)]))
+
     device, above = _id(parts.get("device")), _RANK_FOLDER.match(text)
-    rank = int(above["rank"]) if above else None if device == NO_ID else device
+    rank = outer_rank = int(above["rank"]) if above else None
+    if device != NO_ID and (rank is None or is_one_of_several("device")):
+        rank = device
     run, step = (int(parts.get(key) or 0) for key in ("run", "step"))
-    outer = text[: match.start() if match else None].split("/")
-    opened = os.path.abspath(root).count("/")  # noqa: PTH100
-    return Place(run, rank, device, _outer_step(outer, opened, step), bool(exceptions))
+    outer_step, adjacent = _outer_step(text[: match.start() if match else None].split("/"))
+    if outer_step is not None and (adjacent or not parts.get("step")):
+        step = step if is_one_of_several("step") else outer_step
+    return Place(run, rank, device, step, bool(exceptions), outer_rank, outer_step)
 
 
-def _outer_step(folders: list[str], opened: int, default: int) -> int:
-    """The number of a `stepN` folder that stands right above CANN's own, or in what was opened.
+def merged_folders(places: Mapping[Path, Place]) -> Iterator[str]:
+    """Name two folders that are of different devices or steps, but get the same numbers."""
+    first: dict[tuple[int | None, int], tuple[Path, Place]] = {}
+    for folder, place in places.items():
+        if place.exceptions or place.device == NO_ID:
+            continue
+        other, known = first.setdefault((place.rank, place.step), (folder, place))
+        if len({(p.device, p.outer_rank, p.outer_step) for p in (place, known)}) > 1:
+            yield (
+                f"{other} and {folder} are both read as step {place.step} of rank {place.rank}; "
+                "open a folder that holds only one of them"
+            )
+            return
 
-    One further up is the user's, and says nothing about these files.
-    """
+
+def _outer_step(folders: list[str]) -> tuple[int | None, bool]:
+    """The number of the last `stepN` folder, and whether only those of processes follow it."""
     adjacent = True
-    for depth, folder in reversed(list(enumerate(folders))):
-        if (match := _STEP_FOLDER.fullmatch(folder)) and (adjacent or depth >= opened):
-            return int(match[1])
+    for folder in reversed(folders):
+        if match := _STEP_FOLDER.fullmatch(folder):
+            return int(match[1]), adjacent
         adjacent &= bool(_PROCESS_FOLDER.fullmatch(folder))
-    return default
+    return None, False
+
+
+def _has_numbered_sibling(folder: str) -> bool:
+    path = Path(folder)
+    with contextlib.suppress(OSError), os.scandir(path.parent) as entries:
+        return any(e.name != path.name and is_number(e.name) and e.is_dir() for e in entries)
+    return False
 
 
 def _id(digits: str | None) -> int:

@@ -57,6 +57,7 @@ def open_cann(
         with collecting(problems):
             tree.add(path, kind)
     tree.join_slices()
+    problems += cann_names.merged_folders({e.path.parent: e.place for e in tree.entries})
     entries = tree.entries + tree.tie_overflows()
     entries.sort(key=lambda e: (e.rank or 0, e.place.run, e.place.exceptions, e.place.step, e.time))
     kind = "CANN" if "CANN" in files.values() else _STATISTICS
@@ -75,7 +76,7 @@ class _Tree:
         self._alone = root in files
         self._overrides = overrides
         self._problems = problems
-        self._place_of = cache(partial(cann_names.place_of, root=root))
+        self._place_of = cache(cann_names.place_of)
         self._mapping = cache(self._read_mapping)
         self._kernels = cache(
             lambda folder: kernel_json.read_kernels(folder, overrides.follow_links, problems)

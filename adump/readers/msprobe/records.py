@@ -119,7 +119,7 @@ class _Reader:
         try:
             if folders.has_file(self._folder, path, self._follow_links):
                 return replace(tensor, source=_source(path, tensor), digest="")
-            if path.name == file and path.suffix == ".pt" and _may_be_fractal(tensor):
+            if path.name == file and path.suffix in (".pt", ".npy") and _may_be_fractal(tensor):
                 note = "it has no file and no statistics, as msprobe leaves a tensor in FRACTAL_NZ"
                 return replace(tensor, note=note)
             raise DamageError(
