@@ -31,7 +31,7 @@ _LARGER_USER_BLOCKS = 16  # h5jam doubles the user block until its text fits
 # HDF5 would look for a plug-in and run it.
 _BUILT_IN_FILTERS = (1, 2, 3, 4, 5, 6, 32000)
 _SCALE_OFFSET = 6
-_EXACT_SCALE_OFFSET = (2, 0)  # its settings for integers, with as many bits as they need
+_FOR_INTEGERS = 2  # its first setting; the second is then a number of bits, or 0 for all needed
 _CACHE_BYTES = 64 << 20  # twice the chunk that h5repack chooses, so that each is unpacked once
 _MOST_INFLATION = 1 << 12  # well past deflate's limit, since filters can be stacked
 _MOST_OPEN = 4
@@ -124,7 +124,7 @@ class RepackedFile(ReopenedFile):
                         )
             except DamageError as error:
                 found.append(str(error).removeprefix(f"{self.path}: "))
-        more = f" (and {len(found) - 1:,} more datasets are damaged)" if len(found) > 1 else ""
+        more = f" (damaged datasets: {len(found):,})" if len(found) > 1 else ""
         return [first + more for first in found[:1]]
 
     def holder_of(self, record: TensorRecord) -> tuple["RepackedFile | Dataset", TensorRecord]:
@@ -220,12 +220,13 @@ def _dataset(file: RepackedFile, name: str) -> Any:
 
 
 def _is_lossy(dataset: Any) -> bool:
-    settings = dataset.id.get_create_plist()
-    filters = map(settings.get_filter, range(settings.get_nfilters()))
-    return any(
-        number == _SCALE_OFFSET and values[:2] != _EXACT_SCALE_OFFSET
-        for number, _, values, _ in filters
-    )
+    """Scale-offset rounds floats, and cuts integers to a given width. HDF5 skips it where its
+    settings are for the other kind."""
+    settings, is_float = dataset.id.get_create_plist(), dataset.dtype.kind == "f"
+    for number, _, values, _ in map(settings.get_filter, range(settings.get_nfilters())):
+        if number == _SCALE_OFFSET:
+            return bool(values[1] and not is_float) if values[0] == _FOR_INTEGERS else is_float
+    return False
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -201,7 +201,7 @@ def test_a_warm_up_is_no_missing_step(batches, problems):
 
 @pytest.mark.parametrize(
     ("mode", "gain", "verdict"),
-    [("full", 1, "inherited"), ("stats", 1, "inherited"), ("full", 1e4, "fault")],
+    [("full", 1, "inherited"), ("statistics", 1, "inherited"), ("full", 1e4, "fault")],
 )
 def test_an_error_where_zeros_are_expected_need_not_have_grown(mode, gain, verdict):
     for path, x in (("a.h5", np.float32([-1, 0.5])), ("e.h5", np.float32([-1, -0.5]))):

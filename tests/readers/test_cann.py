@@ -154,8 +154,7 @@ def test_an_outer_folder_merges_no_devices_or_iterations():
         path = write(f"rank_3/step5/20261201093000/{device}/net/4/{step}/{file_name()}", [X])
     assert [(op.rank, op.step) for op in adump.open(".").ops] == places
     assert (only(path).rank, only(path).step, adump.open(".").problems) == (1, 1, [])
-    write(f"rank_3/step6/20261201093000/0/net/4/0/{file_name()}", [X])
-    write(f"rank_3/step6/20261201093000/0/net/4/1/{file_name()}", [X])
+    shutil.copytree("rank_3/step5", "rank_3/step6")
     assert "both read as step 0 of rank 0" in adump.open(".").problems[0]
 
 

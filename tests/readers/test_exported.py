@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import adump
+from tests.support import cann
 
 pytestmark = pytest.mark.usefixtures("verdicts_only")
 
@@ -86,3 +87,12 @@ def test_a_run_with_more_or_fewer_of_a_name_still_pairs(cli, first, options):
     exported = range(3, 5) if options else range(max(first, 0), 6)
     assert [op.index + first for op in result.ops if op.verdict == "match"] == list(exported)
     assert not result.faults
+
+
+def test_arrays_that_are_left_over_do_not_displace_a_rank(cli):
+    for root, steps in (("good", (0, 1, 2)), ("run", (1, 2))):
+        for step in steps:
+            cann.write(f"{root}/0/net/1/{step}/{cann.file_name()}", [], [np.float32([step])])
+    cli("export", "good", "-o", "g")
+    found = verdicts(cli("diff", "run", "g", "--json"))
+    assert sorted(found) == ["match", "match", "unmatched"]

@@ -129,3 +129,4 @@ def test_equal_digests_do_not_hide_what_shows_on_opening(words):
     result = adump.diff("new.h5", "run.h5")
     assert not result.passed
     assert words in result.problems[0]
+    assert "/data/" in result.problems[0]

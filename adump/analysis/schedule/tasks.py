@@ -115,7 +115,7 @@ def gather_task(
             type=op.type,
             name=op.name,
             expected_index=other + theirs.offset if theirs and other is not None else None,
-            paired_by=how if partner else "",
+            paired_by=how if partner and index is not None else "",
             step=op.step,
             rank=op.rank if home.rank is None else home.rank,
             position=op.index,

@@ -86,7 +86,8 @@ def _like(source: Dump, arrays: Dump, place: Placing) -> Dump:
             if theirs.has_data and not ours.has_data
         )
     rest = (array for array in arrays.ops if array.index not in used)
-    ops += (replace(array, index=index) for index, array in enumerate(rest, len(ops)))
+    rank = ops[0].rank  # arrays have none, and would stand as a second rank 0
+    ops += (replace(array, index=index, rank=rank) for index, array in enumerate(rest, len(ops)))
     more = f" and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
     return Dump(
         arrays.path,
