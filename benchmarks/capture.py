@@ -1,19 +1,54 @@
-"""What capture costs: small and large tensors, the idle decorator, and very long runs."""
+"""What capture costs: small and large tensors, the idle decorator, and against the release."""
 
 import functools
 import itertools
-import json
 import os
 import shutil
+import statistics
+import subprocess
 import sys
-import time
 import timeit
 
 import numpy as np
 
 import adump
 from adump import OperatorInfoBuilder, TensorType
-from benchmarks.harness import ADUMP, figure, measure, race, scratch
+from benchmarks.harness import RELEASE, figure, race, release_in, scratch
+
+PRINTED = {"capture_output": True, "check": True}
+SMALL_RUN = """
+import time, numpy as np, adump
+{way}
+with adump.capture("run.h5", overwrite=True, torch="torch" in globals()) as recorder:
+    step(0)
+    start = time.perf_counter()
+    for at in range(1, 10_001):
+        step(at)
+print((time.perf_counter() - start) / 10_000)
+"""
+WAYS = {
+    "recorder.op": """
+a, b, c = (np.zeros(256, np.float32) for _ in range(3))
+def step(at):
+    a[0], b[0], c[0] = at, -at, at / 7
+    builder = adump.OperatorInfoBuilder("Add", f"layer{at}/add").task(0, at, 1)
+    with recorder.op(builder.tensor(a, 0).tensor(b, 0).tensor(c, 1).build()):
+        pass
+""",
+    "@adump.record": """
+a, b = (np.zeros(256, np.float32) for _ in range(2))
+add = adump.record("Add")(lambda a, b, alpha=1: a + b)
+def step(at):
+    a[0], b[0] = at, at / 7
+    add(a, b)
+""",
+    "torch=True": """
+import torch
+x = torch.zeros(256)
+def step(at):
+    x + at
+""",
+}
 
 
 def with_adump(path, operators):
@@ -102,46 +137,24 @@ def idle():
     )
 
 
-def write_long_run(path, count):
-    def operators():
-        tensors = list(np.zeros((3, 256), np.float32))
-        for index in range(count):
-            for slot, tensor in enumerate(tensors):
-                tensor[0] = 3 * index + slot
-            yield tensors
-
-    start = time.perf_counter()
-    with_adump(path, operators())
-    with open(f"{path}.json", "w") as file:  # noqa: PTH123
-        json.dump((time.perf_counter() - start) / count, file)
-
-
-def long_runs(folder):
-    each = {}
-    for count in (100_000, 1_000_000):
-        path = folder / f"{count}.h5"
-        _, peak = measure([sys.executable, "-m", "benchmarks.capture", path, count])
-        each[count] = json.loads(path.with_suffix(".h5.json").read_text())
-        figure(f"{count:,} operators: time each", each[count] * 1e6, "us")
-        figure(f"{count:,} operators: the writer's peak", peak, "MB", at_most=500)
-    figure("time per operator, 1,000,000 over 100,000", each[1_000_000] / each[100_000], "x")
-    dump = folder / "100000.h5"
-    taken = race(
-        {
-            "imports": lambda: measure([sys.executable, "-c", "import h5py, pandas"]),
-            "show": lambda: measure([*ADUMP, "show", dump, "layer77777/add"]),
-        }
-    )
-    figure("show one of 100,000 operators", taken["show"], "s")
-    figure("over importing h5py and pandas", taken["show"] / taken["imports"], "x", at_most=2)
+def against_the_release(folder):
+    """Each in a process of its own, which prints its seconds per operator."""
+    release = release_in(folder)
+    for way in WAYS if release else ():
+        taken = {"now": [], "before": []}
+        for _ in range(5):
+            for side, env in (("now", None), ("before", release)):
+                command = [sys.executable, "-c", SMALL_RUN.format(way=WAYS[way])]
+                done = subprocess.run(command, cwd=folder / "runs", env=env, **PRINTED)
+                taken[side].append(float(done.stdout))
+        now, before = map(statistics.median, taken.values())
+        figure(f"{way}: {now * 1e6:.0f} us, over commit {RELEASE}", now / before, "x", at_most=1.15)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        write_long_run(sys.argv[1], int(sys.argv[2]))
-    else:
-        with scratch() as folder:
-            small(folder)
-            large(folder)
-            idle()
-            long_runs(folder)
+    with scratch() as folder:
+        small(folder)
+        large(folder)
+        idle()
+        (folder / "runs").mkdir()
+        against_the_release(folder)

@@ -14,7 +14,7 @@ from adump.model.records import Status, Task
 from adump.model.summary import Summary
 
 NONE = -1  # in a column of indices
-_BATCH = 2048
+_BATCH = 200  # so few that the garbage collector seldom sees them
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits spread evenly
 
 
