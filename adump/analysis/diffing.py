@@ -23,7 +23,7 @@ from adump.analysis.schedule.tasks import BY_REFERENCE, Job, TaskRunner
 from adump.analysis.verdict import repeats
 from adump.analysis.verdict.facts import Facts
 from adump.analysis.verdict.gather import FactFinder
-from adump.analysis.verdict.results import OpResult
+from adump.analysis.verdict.results import OpResult, counted, judged
 from adump.kernels.catalogue import aliases
 from adump.kernels.registry import GivenReference, References
 from adump.model.dump import Dump
@@ -97,13 +97,13 @@ def diff(
         findings = _with_results(runner, works) if two_programs else []
         notes += dict.fromkeys(note for found in findings for note in found.notes)
         notes += repeats.notes(gathered)
-        judged = sum(op.index is not None for op in ops)
+        own = len(ops) - sum(op.index is None for op in judged(ops))
         result = DiffResult(
             dumps[0].path,
             dumps[1].path if expected is not None else None,
             ops,
             strict,
-            ignored=0 if across_ranks else len(dumps[0].ops) - judged,
+            ignored=0 if across_ranks else len(dumps[0].ops) - own,
             problems=list(dict.fromkeys([*problems, *filter(None, map(_problem, gathered))])),
             errors=list(dict.fromkeys(facts.error for facts in gathered if facts.error)),
             notes=[*notes, *coverage.notes(ops), *coverage.unused_patterns(parsed, dumps)],
@@ -211,7 +211,7 @@ def _with_results(runner: TaskRunner, works: Sequence[Work]) -> list[Findings]:
 
 
 def _unused_references(references: Mapping[str, object], ops: Sequence[OpResult]) -> Iterator[str]:
-    types = {op.type for op in ops}
+    types = {op.type for op, _ in counted(ops)}
     for op_type in references:
         if types.isdisjoint(aliases(op_type)):
             near = suggestion(op_type, types)

@@ -1,8 +1,12 @@
 """Judging a diff's pairs in tasks, and putting their results among those of the equal pairs."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from adump.analysis.pair.columns import NONE
 from adump.analysis.pair.pairs import WARM_UP, Pair
@@ -13,13 +17,14 @@ from adump.analysis.schedule.parts import RankPart
 from adump.analysis.schedule.tasks import TaskRunner
 from adump.analysis.verdict.deciding import decide_all
 from adump.analysis.verdict.facts import Facts, Standing
-from adump.analysis.verdict.results import OpResult
+from adump.analysis.verdict.results import ManyResults, OpResult
 
 Progress = Callable[[int, int], object]
 
 _TASK_OPS = 1000
 _TASK_BYTES = 128 << 20
 _PROGRESS_STEPS = 100
+_MOST_COPIES = 20_000  # results of equal pairs that are made at once; each takes 450 bytes
 
 
 @dataclass
@@ -38,18 +43,29 @@ class Work:
         return self.equal.to_judge if self.equal else self.pairs
 
 
-def judge(runner: TaskRunner, works: Sequence[Work], progress: Progress | None) -> list[OpResult]:
+def judge(
+    runner: TaskRunner, works: Sequence[Work], progress: Progress | None
+) -> Sequence[OpResult]:
     """Fill in each work's `facts`, and return the results of all operators, rank by rank."""
     total = sum(len(work.pairs) for work in works)
     _gather(runner, [(work, work.to_judge) for work in works], progress, total)
     _gather_withdrawn(runner, works)
     ranks = _by_rank(works)
     results = iter(decide_all([_in_order(rank) for rank in ranks]))
-    found: list[OpResult] = []
-    for rank in ranks:
-        judged = [next(results) for work in rank for _ in work.facts]
-        found += _with_equal(rank[0], judged)
-    return found
+    parts = [
+        _RankResults(rank[0], [next(results) for work in rank for _ in work.facts])
+        for rank in ranks
+    ]
+    starts = [0, *itertools.accumulate(len(part.rows) for part in parts)]
+
+    def between(start: int, stop: int) -> Iterator[OpResult]:
+        for at in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            yield from parts[at].between(max(start - starts[at], 0), stop - starts[at])
+
+    judged = [op for part in parts for op in part.judged]
+    samples = [sample for work in works if work.equal for sample in work.equal.counted()]
+    found = ManyResults(starts[-1], between, judged, samples)
+    return found if len(found) - len(judged) > _MOST_COPIES else list(found)
 
 
 def _gather(
@@ -126,11 +142,23 @@ def _in_order(rank: Sequence[Work]) -> list[Facts]:
     return sorted((f for work in rank for f in work.facts), key=lambda f: f.subject.position)
 
 
-def _with_equal(work: Work, judged: Sequence[OpResult]) -> Iterator[OpResult]:
-    """The results of all pairs, in their order."""
-    equal = work.equal
-    if not (equal and equal.samples and work.ours and work.theirs):
-        return iter(judged)
-    has_result = (equal.pairs.actual != NONE) | (equal.pairs.how != WARM_UP)
-    sources = iter(judged), equal.copies(work.ours.offset, work.theirs.offset)
-    return map(next, map(sources.__getitem__, (equal.sample != NONE)[has_result].tolist()))
+class _RankResults:
+    """The results of a rank's pairs: those that were `judged`, among the equal ones."""
+
+    def __init__(self, work: Work, judged: Sequence[OpResult]) -> None:
+        self.judged, self._equal = judged, work.equal
+        self._offsets = [part.offset for part in (work.ours, work.theirs) if part]
+        self.rows = np.arange(len(judged))  # of the pairs that have a result
+        self._is_equal = np.zeros(len(judged), bool)
+        if equal := work.equal:
+            self.rows = np.flatnonzero((equal.pairs.actual != NONE) | (equal.pairs.how != WARM_UP))
+            self._is_equal = equal.sample[self.rows] != NONE
+        self._judged_at = np.flatnonzero(~self._is_equal)
+
+    def between(self, start: int, stop: int) -> Iterator[OpResult]:
+        first, last = np.searchsorted(self._judged_at, [start, stop]).tolist()
+        judged, is_equal = iter(self.judged[first:last]), self._is_equal[start:stop]
+        if not (self._equal and is_equal.any()):
+            return judged
+        sources = judged, self._equal.copies(self.rows[start:stop][is_equal], *self._offsets)
+        return map(next, map(sources.__getitem__, is_equal.tolist()))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from adump.analysis.coverage import FirstNonfinite, unchecked_types
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.schedule.tasks import Job
-from adump.analysis.verdict.results import OpResult, Verdict, counted, with_verdict
+from adump.analysis.verdict.results import OpResult, Verdict, counted, judged, with_verdict
 from adump.model import notebook
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ class DiffResult:
 
     @property
     def counts(self) -> dict[Verdict, int]:
-        match = Verdict.MATCH  # looking it up for each of a million operators would show
-        others = [op for op in self.ops if op.verdict is not match]
+        others = with_verdict(self.ops, *(set(Verdict) - {Verdict.MATCH}))
         found = Counter(op.verdict for op in others)
         found[Verdict.MATCH] = len(self.ops) - len(others)
         return {verdict: found[verdict] for verdict in Verdict}
@@ -54,7 +53,7 @@ class DiffResult:
         if len({op.rank for op in found}) > 1:  # hosts' clocks differ, but program order does not
             found.sort(key=lambda op: (op.step, op.position))
         ordered, enclosing = list[OpResult](), list[OpResult]()
-        parents = {op.index: op.parent for op in self.ops if op.parent is not None} if found else {}
+        parents = {op.index: op.parent for op in judged(self.ops)} if found else {}
         for op in found:
             ancestors, parent = set(), op.parent
             while parent is not None:

@@ -14,11 +14,10 @@ from adump.model.records import Task, TensorType
 
 AGING_CAPACITY = 209_715
 
-_Key = tuple[int, int, int, int]
 _RELEASED = "not stored: it was freed before the exception was reported"
 
 
-class Entry(Struct):
+class Entry(Struct, gc=False):
     """A registered launch, or only its index if the dump already holds all of it."""
 
     launch: Launch | None
@@ -50,17 +49,19 @@ class ExceptionRegistry:
     def __init__(self, memory: int) -> None:
         self._memory = memory
         self._lock = threading.RLock()  # a signal handler may launch too
-        self._aging: dict[_Key, Entry] = {}
-        self._resident: dict[_Key, Entry] = {}
-        self._queue: deque[_Key] = deque()
+        self._aging: dict[int, Entry] = {}
+        self._resident: dict[int, Entry] = {}
+        self._queue: deque[int] = deque()
         self._holding: deque[tuple[Entry, int]] = deque()
         self._held_bytes = 0
 
     def add(self, launch: Launch, task: Task) -> Entry | None:
         """Register a launch. If an entry is returned, `settle` it once the launch has ended."""
         info, kept = launch.info, launch.index is None or launch.has_scratch
-        key = task.device_id, task.stream_id, task.task_id, task.context_id
-        entry, aging = Entry(launch if kept else None, launch.order, launch.index), info.aging
+        key = _key(task)
+        # Mostly the two are equal, and sharing the integer saves memory.
+        index = launch.order if launch.index == launch.order else launch.index
+        entry, aging = Entry(launch if kept else None, launch.order, index), info.aging
         entries = self._aging if aging else self._resident
         with self._lock:
             if earlier := entries.get(key):
@@ -91,7 +92,7 @@ class ExceptionRegistry:
 
     def find(self, task: Task) -> tuple[Entry | None, int]:
         """The newest launch with these ids, since ids are reused, and how many others had them."""
-        key = task.device_id, task.stream_id, task.task_id, task.context_id
+        key = _key(task)
         with self._lock:
             found = [entries[key] for entries in (self._aging, self._resident) if key in entries]
         newest = max(found, key=lambda entry: entry.order, default=None)
@@ -100,8 +101,13 @@ class ExceptionRegistry:
     def clear(self, device_id: int, stream_id: int) -> None:
         """Drop the resident entries of one stream."""
         with self._lock:
-            for key in [key for key in self._resident if key[:2] == (device_id, stream_id)]:
+            for key in [key for key in self._resident if key >> 64 == device_id << 32 | stream_id]:
                 _let_go(self._resident.pop(key))
+
+
+def _key(task: Task) -> int:
+    """One integer takes less than half the memory of four. Each id has 32 bits."""
+    return ((task.device_id << 32 | task.stream_id) << 32 | task.task_id) << 32 | task.context_id
 
 
 def _let_go(entry: Entry) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.results import DiffResult
-from adump.analysis.verdict.results import Against, OpResult, Verdict
+from adump.analysis.verdict.results import Against, OpResult, Verdict, counted
 from adump.report.text import command, free_name, source_words
 
 
@@ -72,7 +72,7 @@ def _run_words(result: DiffResult) -> list[object]:
     words: list[object] = [*filter(None, (result.actual, result.expected))]
     words += source_words(result.actual_options)
     if result.job is not None:
-        for op_type in sorted({op.type for op in result.ops}):
+        for op_type in sorted({op.type for op, _ in counted(result.ops)}):
             words += result.job.finder.references.words([op_type]) or []
     return words
 

@@ -104,7 +104,7 @@ def why_not_judged(result: DiffResult) -> str:
         return f"nothing was compared: {result.actual} has no operators to judge"
     if result.counts[Verdict.UNMATCHED] == len(result.ops):
         return "nothing was compared: the dumps have no operator in common; pair some with --rules"
-    if any(isinstance(op.cause, NoReference) for op in result.ops):
+    if any(isinstance(op.cause, NoReference) for op in with_verdict(result.ops, Verdict.UNCHECKED)):
         way = "give an expected dump, or --reference TYPE=file.py:function"
         return f"nothing was compared: no operator of {result.actual} has a reference; {way}"
     return "nothing was compared: every operator is unchecked"
@@ -252,9 +252,11 @@ def diff_lines(result: DiffResult, everything: bool = False) -> Iterator[str]:
 
 def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
     """What else a reader must know, as labels and texts."""
-    ways = Counter(op.paired_by for op in result.ops if op.paired_by)
+    ways = Counter[str]()
+    for op, count in counted(result.ops):
+        ways.update({op.paired_by: count} if op.paired_by else {})
     if ways:
-        yield "paired", ", ".join(f"{count:,} by {how}" for how, count in ways.most_common())
+        yield "paired", ", ".join(f"{count:,} by {how}" for how, count in _commonest_first(ways))
     unchecked: dict[str, Counter[str]] = {}
     for op in with_verdict(result.ops, Verdict.UNCHECKED):
         if op.computes:
@@ -274,6 +276,10 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
             yield label, f"and {len(items) - _LISTED:,} more"
 
 
+def _commonest_first(counts: Counter[str]) -> list[tuple[str, int]]:
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+
+
 def _closing(result: DiffResult) -> Iterator[str]:
     yield safe(summary(result))
     said = statement(result) if result.errors else None  # it may be the first of them
@@ -284,7 +290,7 @@ def _closing(result: DiffResult) -> Iterator[str]:
 
 def columns(result: DiffResult) -> list[str]:
     """The keys of the operators' rows. Only one with results can have more than the first."""
-    ops = (*result.ops[:1], *(op for op, _ in counted(result.ops)))
+    ops = (*result.ops[:1], *(op for op, _ in counted(result.ops) if op.results))
     return list(dict.fromkeys(name for op in ops for name in op.row()))
 
 

@@ -64,7 +64,11 @@ class Slip:
 
 def everything(*paths, **options):
     result = adump.diff(*paths, **options)
-    return result.ops, plain(diff_data(result)), list(diff_lines(result, True))
+    return (
+        [*result.ops, *result.ops[::-7]],
+        plain(diff_data(result)),
+        list(diff_lines(result, True)),
+    )
 
 
 def judged_one_by_one(*paths, **options):
@@ -73,7 +77,8 @@ def judged_one_by_one(*paths, **options):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_results_are_those_of_judging_every_pair(seed):
+def test_results_are_those_of_judging_every_pair(seed, monkeypatch):
+    monkeypatch.setattr("adump.analysis.gathering._MOST_COPIES", 1000 * (seed % 2))
     rng = random.Random(seed)
     kinds = ["value", "value", "wiring", "argument"]
     program("e.h5", seed, {})

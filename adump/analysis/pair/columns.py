@@ -1,7 +1,8 @@
 """A run's operators as columns, so that millions of them can be paired at once."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import struct
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from adump.model.summary import Summary
 
 NONE = -1  # in a column of indices
 _BATCH = 200  # so few that the garbage collector seldom sees them
+_TASK = struct.Struct("<?4I")  # whether there is one, and its ids
+_NO_TASK = bytes(_TASK.size)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits spread evenly
 
 
@@ -37,11 +40,13 @@ class Columns:
     Keys are hashes that hold in this process alone; 0 stands for no digest.
     """
 
-    def __init__(self, summaries: Iterable[Summary], texts: dict[str, str]) -> None:
+    def __init__(
+        self, summaries: Iterable[Summary], texts: dict[str, str], with_tasks: bool = False
+    ) -> None:
         """Equal names are held once, in `texts`, which two runs can share."""
         self.names: list[str] = []
         self.modules: list[str] = []
-        self.tasks: list[Task | None] = []
+        self.tasks = bytearray()  # see `tasks_at`
         self.outlines: list[Outline] = []  # each distinct one; `outline` says which
         self._numbers: dict[Outline, int] = {}
         self._by_form: dict[int, int] = {}
@@ -51,7 +56,8 @@ class Columns:
             for column, field in ((self.names, "name"), (self.modules, "module")):
                 values = list(map(attrgetter(field), batch))
                 column += map(texts.setdefault, values, values)
-            self.tasks += map(attrgetter("task"), batch)
+            if with_tasks:
+                self.tasks += b"".join([_packed(op.task) if op.task else _NO_TASK for op in batch])
             for data, part in zip(filled, self._numbers_of(batch), strict=True):
                 data += part.data
         self.index, self.step, self.parent, self.outline, self.input_count = (
@@ -102,6 +108,20 @@ class Columns:
     def input_rows(self) -> Array:
         """For each of `input_keys`, its operator's row."""
         return np.repeat(np.arange(len(self)), self.input_count)
+
+
+def _packed(task: Task) -> bytes:
+    ids = task.device_id, task.task_id, task.stream_id, task.context_id
+    try:
+        return _TASK.pack(True, *ids)
+    except struct.error:  # no device has such ids
+        return _NO_TASK
+
+
+def tasks_at(tasks: bytearray, rows: Iterable[int]) -> Iterator[Task | None]:
+    """From `Columns.tasks`. As objects they would take eight times the memory."""
+    unpacked = (_TASK.unpack_from(tasks, row * _TASK.size) for row in rows)
+    return (Task(*found[1:]) if found[0] else None for found in unpacked)
 
 
 def keys(values: Iterable[Hashable]) -> Array:

@@ -6,6 +6,7 @@ are judged after all if the verdict of an operator that does differ could depend
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,14 @@ from typing import Any
 import numpy as np
 
 from adump.analysis.compare.comparison import Basis
-from adump.analysis.pair.columns import NONE, Columns, combined
+from adump.analysis.pair.columns import NONE, Columns, combined, tasks_at
 from adump.analysis.pair.pairs import Pair, Pairs
 from adump.analysis.schedule.parts import RankPart
 from adump.analysis.verdict.deciding import decide
 from adump.analysis.verdict.facts import Facts
-from adump.analysis.verdict.results import OpResult
+from adump.analysis.verdict.results import OpResult, Verdict
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
-from adump.model.records import Task
 
 _BATCH = 4096
 
@@ -41,7 +41,7 @@ class EqualPairs:
     results: Array
     names: list[str]
     modules: list[str]
-    tasks: list[Task | None]
+    tasks: bytearray
     missing_steps: Sequence[Sequence[int]] = ((), ())  # from the actual run, and the expected
 
     @property
@@ -58,9 +58,17 @@ class EqualPairs:
         self.sample[taken] = NONE
         return self.pairs.only(taken)
 
-    def copies(self, offset: int, expected_offset: int) -> Iterator[OpResult]:
-        """The equal pairs' results, in order. The offsets are those of the two `RankPart`s."""
-        equal = np.flatnonzero(self.sample != NONE)
+    def counted(self) -> list[tuple[OpResult, int]]:
+        """Each sample, for each way of pairing, with how many equal pairs it stands for."""
+        equal = self.sample != NONE
+        kinds = Counter(zip(self.sample[equal].tolist(), self.pairs.how[equal], strict=True))
+        return [
+            (dataclasses.replace(self.samples[number], paired_by=how), count)
+            for (number, how), count in kinds.items()
+        ]
+
+    def copies(self, equal: Array, offset: int, expected_offset: int) -> Iterator[OpResult]:
+        """The results of the `equal` pairs. The offsets are those of the two `RankPart`s."""
         for start in range(0, len(equal), _BATCH):
             at = equal[start : start + _BATCH]
             own = self._own_fields(self.pairs.only(at), offset, expected_offset)
@@ -73,19 +81,15 @@ class EqualPairs:
 
     def _own_fields(self, pairs: Pairs, offset: int, expected_offset: int) -> dict[str, Any]:
         rows = np.searchsorted(self.index, pairs.actual)
-        # Where they are equal these three share their integers, which saves a sixth of the memory.
-        position = pairs.actual.tolist()
-        index = (pairs.actual + offset).tolist() if offset else position
-        expected = (pairs.expected + expected_offset).tolist()
         at = rows.tolist()
         return {
-            "index": index,
-            "position": position,
-            "expected_index": index if expected == index else expected,
+            "index": (pairs.actual + offset).tolist(),
+            "position": pairs.actual.tolist(),
+            "expected_index": (pairs.expected + expected_offset).tolist(),
             "paired_by": pairs.how.tolist(),
             "name": map(self.names.__getitem__, at),
             "module": map(self.modules.__getitem__, at),
-            "task": map(self.tasks.__getitem__, at),
+            "task": tasks_at(self.tasks, at),
             "step": self.step[rows].tolist(),
             "parent": [None if op == NONE else op + offset for op in self.parent[rows].tolist()],
         }
@@ -143,7 +147,7 @@ def _rests_on_digests(facts: Facts) -> bool:
     """Whether every pair of this form that has equal digests would have these facts."""
     comparisons = [result.comparison for result in facts.partner.results]
     unread = all(found.basis is Basis.DIGEST or not found.size for found in comparisons)
-    return facts.partner.identical and unread and not (facts.damage or facts.error)
+    return facts.partner.identical and unread and decide(facts).verdict is Verdict.MATCH
 
 
 def upstream_of(part: RankPart, gathered: Sequence[Facts]) -> Iterator[int]:

@@ -48,20 +48,19 @@ class Job:
 
 
 def columns_of(finder: FactFinder, parts: Sequence[RankPart | None]) -> list[Columns]:
-    """The operators of each part that the rules do not ignore."""
+    """The operators of each part that the rules do not ignore. Only the first's have tasks."""
     texts: dict[str, str] = {}
     found = []
     for part in parts:
         ops = part.summaries() if part else ()
         if finder.rules.ignore:
             ops = (op for op in ops if not finder.rules.ignores(op.name))
-        found.append(Columns(ops, texts))
+        found.append(Columns(ops, texts, with_tasks=not found))
     return found
 
 
 def pair_task(finder: FactFinder, ours: RankPart | None, theirs: RankPart | None) -> EqualPairs:
     runs = columns_of(finder, (ours, theirs))
-    runs[1].tasks.clear()  # to save memory; only the actual run's are reported
     captured = [bool(part and "pid" in part.source.dump.metadata) for part in (ours, theirs)]
     steps = align_steps(runs, captured)
     pairs = pair(runs[0], runs[1], finder.rules.pairs, steps)

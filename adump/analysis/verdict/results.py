@@ -1,15 +1,14 @@
 """What a diff finds of one operator."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from operator import attrgetter
 from typing import Any
 
 from adump.analysis.compare.comparison import Basis
 from adump.analysis.compare.results import Diagnosis, TensorResult
 from adump.analysis.verdict.causes import Cause
+from adump.model.dump import LazySequence
 from adump.model.records import CallSite, ExceptionInfo, Task
 
 
@@ -103,15 +102,40 @@ class OpResult:
         }
 
 
-def with_verdict(ops: Iterable[OpResult], *verdicts: Verdict) -> list[OpResult]:
-    return [op for op in ops if op.verdict in verdicts]
+class ManyResults(LazySequence[OpResult]):
+    """The results of a long run. Those of its equal pairs are made when they are asked for."""
+
+    def __init__(
+        self,
+        count: int,
+        between: Callable[[int, int], Iterator[OpResult]],
+        judged: Sequence[OpResult],
+        samples: Sequence[tuple[OpResult, int]],
+    ) -> None:
+        """Each of the `samples` is a match, and comes with how many equal pairs it stands for."""
+        super().__init__(count, lambda at: next(between(at, at + 1)), "result")
+        self._between, self.judged, self.samples = between, judged, samples
+
+    def __iter__(self) -> Iterator[OpResult]:
+        return self._between(0, len(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+def judged(ops: Sequence[OpResult]) -> Sequence[OpResult]:
+    """All that did not match and all that enclose those, among others."""
+    return ops.judged if isinstance(ops, ManyResults) else ops
+
+
+def with_verdict(ops: Sequence[OpResult], *verdicts: Verdict) -> list[OpResult]:
+    searched = ops if Verdict.MATCH in verdicts else judged(ops)
+    return [op for op in searched if op.verdict in verdicts]
 
 
 def counted(ops: Sequence[OpResult]) -> list[tuple[OpResult, int]]:
-    """Those that have results, each with how many it stands for.
-
-    Equal operators of one form share their `results`, and differ only in which operator they are.
-    """
-    shared = list(map(id, map(attrgetter("results"), ops)))
-    one_of = dict(zip(shared, ops, strict=True))
-    return [(one_of[key], count) for key, count in Counter(shared).items() if one_of[key].results]
+    """For sums over figures and notes: each result, with how many it stands for."""
+    return [
+        *((op, 1) for op in judged(ops)),
+        *(ops.samples if isinstance(ops, ManyResults) else ()),
+    ]
