@@ -114,7 +114,7 @@ def check(
             )
         theirs = GradientReference.of(_function("the reference", reference), framework)
         passes.append((differentiated(function, PULLS[framework]), theirs))
-    isolate = isolate and framework != "jax" and isolation.can_fork()
+    isolate = isolate and framework != "jax" and isolation.can_fork(function)
     with contextlib.ExitStack() as stack:
         runs = [
             (

@@ -60,7 +60,7 @@ def with_kernel(
     op: Operator, kernel: Callable[..., Any], judge: Judge, timeout: float = isolation.TIMEOUT
 ) -> Shrunk:
     """Cut the axes and simplify the values for as long as `kernel` fails in the same way."""
-    with Sandbox(kernel, timeout, isolate=isolation.can_fork()) as sandbox:
+    with Sandbox(kernel, timeout, isolate=isolation.can_fork(kernel, op)) as sandbox:
         return replace(_Shrinker(op, sandbox, judge).shrunk(), calls=sandbox.calls)
 
 

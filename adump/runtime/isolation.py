@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import functools
+import inspect
 import multiprocessing
 import pickle
 import resource
@@ -27,14 +29,37 @@ from adump.runtime.guards import Guarded, Trouble
 TIMEOUT = 60.0  # seconds for one call, which may include compiling
 # Once a kernel has hung, a call may take this many times as long as the slowest that ended.
 _PATIENCE, _SHORTEST_LIMIT = 20, 0.25
+_DEEPEST_CALL = 4  # from a kernel, in the search for its use of JAX
 
 
-def can_fork() -> bool:
-    """Whether a forked process could use this one's frameworks. CUDA and JAX do not allow it."""
+def can_fork(kernel: Callable[..., Any], op: Operator | None = None) -> bool:
+    """Whether a forked process could run the kernel. Once started, CUDA and JAX do not allow it."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
     if torch and torch.cuda.is_initialized():
         return False
-    return not (jax and jax.backends_are_initialized())
+    given_jax = op and any(tensor.device.startswith("jax") for tensor in op.tensors)
+    return not (jax and jax.backends_are_initialized() and (given_jax or _names_jax(kernel)))
+
+
+def _names_jax(value: Any, depth: int = 0) -> bool:
+    """Whether a function is JAX's, or names something that is or that in turn names it."""
+    value = value.func if isinstance(value, functools.partial) else value
+    kind = value if inspect.isfunction(value) else type(value)
+    owner = value.__name__ if inspect.ismodule(value) else str(kind.__module__)
+    if owner.partition(".")[0] in ("jax", "jaxlib"):
+        return True
+    if depth == _DEEPEST_CALL or not callable(value):
+        return False
+    if hasattr(value, "__wrapped__"):
+        return _names_jax(value.__wrapped__, depth + 1)
+    function = value if inspect.isroutine(value) else type(value).__call__
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return False
+    found = inspect.getclosurevars(function)
+    named = [*found.nonlocals.values(), *found.globals.values()]
+    modules = [vars(item) for item in named if inspect.ismodule(item)]
+    named += [module[name] for module in modules for name in found.unbound & module.keys()]
+    return "jax" in found.unbound or any(_names_jax(item, depth + 1) for item in named)
 
 
 class Sandbox:
@@ -122,7 +147,7 @@ class Guarding(contextlib.ExitStack):
     def run(self, op: Operator, kernel: Callable[..., Any]) -> Operator:
         """`op` with new results, or failed. Only the inputs that it changed then may change now."""
         if id(kernel) not in self._sandboxes:
-            sandbox = Sandbox(kernel, self._seconds, isolate=can_fork())
+            sandbox = Sandbox(kernel, self._seconds, isolate=can_fork(kernel, op))
             self._sandboxes[id(kernel)] = self.enter_context(sandbox)
         found = self._sandboxes[id(kernel)].run(op, self._repeats)
         if found.op.outputs:

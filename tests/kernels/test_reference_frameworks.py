@@ -1,5 +1,6 @@
 """References that are written in PyTorch or JAX."""
 
+import os
 import subprocess
 import sys
 
@@ -147,3 +148,15 @@ assert (trial.outcome, trial.backward) == ("passed", True)
 
 def test_jax_computes_in_float64(tmp_path):
     subprocess.run([sys.executable, "-c", JAX], cwd=tmp_path, check=True)
+
+
+def test_once_jax_has_started_only_its_own_kernels_stay_in_the_process():
+    jnp = pytest.importorskip("jax.numpy")
+    jnp.ones(2).block_until_ready()
+
+    def inner(x):
+        return np.asarray(jnp.abs(x))
+
+    options = {"sizes": {"n": 3}, "values": "normal", "layouts": "contiguous", "timeout": 5}
+    assert adump.check(lambda x: inner(x), np.abs, "n", **options).passed
+    assert adump.check(lambda x: os._exit(3), np.abs, "n", **options).failures[0].kind == "crash"
