@@ -59,9 +59,7 @@ class ExceptionRegistry:
         """Register a launch. If an entry is returned, `settle` it once the launch has ended."""
         info, kept = launch.info, launch.index is None or launch.has_scratch
         key = _key(task)
-        # Mostly the two are equal, and sharing the integer saves memory.
-        index = launch.order if launch.index == launch.order else launch.index
-        entry, aging = Entry(launch if kept else None, launch.order, index), info.aging
+        entry, aging = Entry(launch if kept else None, launch.order, launch.index), info.aging
         entries = self._aging if aging else self._resident
         with self._lock:
             if earlier := entries.get(key):

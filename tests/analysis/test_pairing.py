@@ -6,6 +6,7 @@ import pytest
 
 import adump
 from adump.analysis.pair.alignment import align
+from adump.model.info import TensorDetails, TensorInfo, call_info
 from tests.support.dumps import info, normal, put, verdicts, write
 
 
@@ -207,3 +208,21 @@ def test_an_error_where_zeros_are_expected_need_not_have_grown(mode, gain, verdi
     for path, x in (("a.h5", np.float32([-1, 0.5])), ("e.h5", np.float32([-1, -0.5]))):
         write(path, info("make", [], [x]), info("relu", [x], [x.clip(0) * gain]), mode=mode)
     assert verdicts(adump.diff("a.h5", "e.h5")) == ["fault", verdict]
+
+
+def test_what_lay_in_an_uninitialised_buffer_pairs_nothing():
+    def run(path, garbage):
+        with adump.capture(path) as recorder:
+            for at, value in enumerate(garbage):
+                details = TensorDetails(attrs={"uninitialised": True})
+                tensors = [
+                    TensorInfo(normal(0, 2), adump.TensorType.INPUT),
+                    TensorInfo(np.float32([value]), adump.TensorType.INPUT, details=details),
+                    TensorInfo(normal(at + 1, 2), adump.TensorType.OUTPUT),
+                ]
+                with recorder.op(call_info("Fill", "fill", tensors, {})):
+                    pass
+        return path
+
+    result = adump.diff(run("a.h5", [1, 2]), run("e.h5", [2, 3]))
+    assert ([op.expected_index for op in result.ops], result.passed) == ([0, 1], True)

@@ -51,7 +51,8 @@ def test_a_training_step_is_unchanged_and_passes(tmp_path, dtype):
 
 def test_inductors_injected_fault_is_traced_to_its_operator(tmp_path):
     compiled = torch.compile(block())
-    with config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}), torch.no_grad():
+    settings = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy", "fx_graph_cache": False}
+    with config.patch(settings), torch.no_grad():
         result = diff_of(lambda: compiled(torch.randn(5, 8)), tmp_path / "run.h5")
     (fault,) = result.faults
     assert fault.type.startswith("inductor.cpp_fused")

@@ -13,6 +13,7 @@ from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.records import Status, Task
 from adump.model.summary import Summary
+from adump.model.tensor import UNINITIALISED
 
 NONE = -1  # in a column of indices
 _BATCH = 200  # so few that the garbage collector seldom sees them
@@ -50,6 +51,7 @@ class Columns:
         self.outlines: list[Outline] = []  # each distinct one; `outline` says which
         self._numbers: dict[Outline, int] = {}
         self._by_form: dict[int, int] = {}
+        self._unfilled: dict[int, list[int]] = {}  # the slots of uninitialised inputs, by form
         filled = [bytearray() for _ in range(10)]
         summaries = iter(summaries)
         while batch := list(itertools.islice(summaries, _BATCH)):
@@ -75,9 +77,12 @@ class Columns:
         def column(field: str, dtype: type) -> Array:
             return np.fromiter(map(attrgetter(field), batch), dtype, len(batch))
 
-        inputs = list(map(attrgetter("input_digests"), batch))
         known = self._by_form.get
         outlines = [self._add(op) if (at := known(op.form)) is None else at for op in batch]
+        for op in batch if self._unfilled else ():
+            for slot in self._unfilled.get(op.form, ()):
+                op.input_digests[slot] = ""  # what lay there is chance, and pairs nothing
+        inputs = list(map(attrgetter("input_digests"), batch))
         return [
             column("index", np.int64),
             column("step", np.int64),
@@ -98,6 +103,9 @@ class Columns:
             self.outlines.append(outline)
         if op.form:
             self._by_form[op.form] = number
+            inputs = zip(op.like.inputs, range(len(op.input_digests)), strict=False)
+            if slots := [slot for tensor, slot in inputs if UNINITIALISED in tensor.attrs]:
+                self._unfilled[op.form] = slots
         return number
 
     def by_outline(self, key: Callable[[Outline], Hashable]) -> Array:

@@ -7,7 +7,7 @@ from adump.analysis.pair.pairs import Pair
 from adump.analysis.verdict.differences import changed_call
 from adump.model.dump import Dump
 from adump.model.structure import ModuleCall
-from adump.model.tensor import Tensor
+from adump.model.tensor import UNINITIALISED, Tensor
 
 _MOST_CALLS = 3000  # of modules, from the end of a run: several calls of a large model
 
@@ -25,6 +25,7 @@ def are_one_program(ours: Dump, theirs: Dump, pairs: Sequence[Pair]) -> bool:
             return False
         for a, e in zip(op.inputs, partner.inputs, strict=True):
             equal = a.digest == e.digest and (a.digest or not a.has_data)
+            equal = equal or (UNINITIALISED in a.attrs and UNINITIALISED in e.attrs)
             if not equal and (_identity(a), _identity(e)) not in written:
                 return False
         results = ((*side.outputs, *side.changed_inputs) for side in (op, partner))

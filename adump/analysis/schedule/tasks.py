@@ -50,7 +50,7 @@ class Job:
 def columns_of(finder: FactFinder, parts: Sequence[RankPart | None]) -> list[Columns]:
     """The operators of each part that the rules do not ignore. Only the first's have tasks."""
     texts: dict[str, str] = {}
-    found = []
+    found: list[Columns] = []
     for part in parts:
         ops = part.summaries() if part else ()
         if finder.rules.ignore:
