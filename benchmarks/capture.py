@@ -29,10 +29,11 @@ print((time.perf_counter() - start) / 10_000)
 WAYS = {
     "recorder.op": """
 a, b, c = (np.zeros(256, np.float32) for _ in range(3))
+IN, OUT = adump.TensorType.INPUT, adump.TensorType.OUTPUT
 def step(at):
     a[0], b[0], c[0] = at, -at, at / 7
     builder = adump.OperatorInfoBuilder("Add", f"layer{at}/add").task(0, at, 1)
-    with recorder.op(builder.tensor(a, 0).tensor(b, 0).tensor(c, 1).build()):
+    with recorder.op(builder.tensor(a, IN).tensor(b, IN).tensor(c, OUT).build()):
         pass
 """,
     "@adump.record": """

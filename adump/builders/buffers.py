@@ -20,6 +20,7 @@ from adump.model import adapters, digests
 from adump.model.info import TensorInfo
 from adump.model.location import Buffer, Location, Spot
 from adump.model.memory import name_of
+from adump.model.numpy_adapter import own_location
 from adump.model.records import Place
 
 # Hashing a large buffer for each small slice that a loop takes of it would take quadratic time.
@@ -38,6 +39,8 @@ class Buffers:
 
     def spot(self, tensor: Any) -> Spot | None:
         """Where a tensor is now. None if it has no elements, or no plain memory."""
+        if type(tensor) is _ARRAY and tensor.base is None and tensor.size:  # the usual case
+            return None if tensor.dtype.hasobject else self.spot_at(tensor, own_location(tensor))
         found = adapters.locate(tensor)
         return None if found is None else self.spot_at(*found)
 
@@ -202,7 +205,9 @@ def _layout_matters(tensors: Sequence[TensorInfo]) -> bool:
         if type(array) is not _ARRAY or not array.flags.c_contiguous:
             return True
         for other in views:
-            if _may_share_memory(array, other):
+            # Two arrays that each own their memory share none, and that is quicker to see.
+            apart = array is not other and array.base is other.base is None
+            if not apart and _may_share_memory(array, other):
                 return True
         views.append(array)
     return False

@@ -49,6 +49,8 @@ def wrap(recorded: Any) -> Callable[..., Any]:
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if captures:
+            if not _TRACERS:
+                return recorded.call(function, args, kwargs)
             if not is_inlined(op_type):
                 return call(recorded, args, kwargs)
         elif LISTENERS:

@@ -39,9 +39,9 @@ def locate(tensor: Any) -> tuple[Any, Location] | None:
         elif not hasattr(base, "__array_interface__"):
             break
         base = getattr(base, "base", None)
-    location = whole = _location(owner)
+    location = whole = own_location(owner)
     if tensor is not owner:
-        location = _location(tensor)
+        location = own_location(tensor)
         shift = location.base - whole.base
         location.base, location.size = whole.base, whole.size
         location.offset, location.start = location.offset + shift, shift
@@ -50,7 +50,7 @@ def locate(tensor: Any) -> tuple[Any, Location] | None:
     return (owner, location) if location.start >= 0 and location.stop <= whole.size else None
 
 
-def _location(array: Array) -> Location:
+def own_location(array: Array) -> Location:
     """An array's location in a buffer that has just its own span."""
     flags, nbytes = array.flags, array.nbytes
     if flags.c_contiguous:

@@ -71,18 +71,23 @@ class Tables:
                 spool.store()
             self._held = 0
         op, forms, rows = record.op, self._forms, self._tensors
-        if isinstance(record, Marker):
+        if type(record) is Begin:
+            kind, spool = self._types.setdefault(record.type, len(self._types)), self._begins
+            time = -1 if record.time is None else record.time
+            parent = -1 if record.parent is None else record.parent
+            name = record.name.encode("utf-8", "backslashreplace")  # packing cuts it as `cell` does
+            spool.newest += spool.pack(address, kind, record.step, parent, time, name)
+            ended = False
+        elif isinstance(record, End):
+            status, spool = _STATUSES[record.status], self._ends
+            time = -1 if record.time is None else record.time
+            spool.newest += spool.pack(address, op, time, status, type(record) is Report)
+            ended = True
+        else:
+            assert isinstance(record, Marker)
             kind, spool = MARKER_KINDS.index(type(record)), self._markers
             spool.newest += spool.pack(address, kind, getattr(record, "id", 0), op)
             return
-        time = -1 if record.time is None else record.time
-        if ended := isinstance(record, End):
-            status, spool = _STATUSES[record.status], self._ends
-            spool.newest += spool.pack(address, op, time, status, type(record) is Report)
-        else:
-            kind, spool = self._types.setdefault(record.type, len(self._types)), self._begins
-            parent = -1 if record.parent is None else record.parent
-            spool.newest += spool.pack(address, kind, record.step, parent, time, cell(record.name))
         for t in record.tensors:
             if ended or not t.role:
                 key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
