@@ -15,6 +15,9 @@ from adump.model.dump import Use
 from adump.model.errors import AdumpError
 
 MEMORY_BYTES = 64 << 20
+# A small value that is kept splits the hole that a widened weight has left in the heap, so that the
+# next weight needs a new one. With all of them kept, a model of 0.5 GB took 3.5 GB.
+_MOST_HELD = 64
 
 
 class Store(MutableMapping[Use, Array]):
@@ -41,7 +44,7 @@ class Store(MutableMapping[Use, Array]):
         self.discard(use)
         self._held[use] = array
         self._bytes += array.nbytes
-        while self._bytes > MEMORY_BYTES and len(self._held) > 1:
+        while len(self._held) > (1 if self._bytes > MEMORY_BYTES else _MOST_HELD):
             oldest = next(iter(self._held))
             self.link(oldest, self._written(self._held[oldest]))
 
