@@ -7,6 +7,7 @@ from adump.analysis.compare.comparison import Basis, Comparison
 from adump.analysis.regions.outputs import Output, TokenDifference
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.growth import relative_error
+from adump.analysis.verdict.results import Verdict, with_verdict
 from adump.report.text import number
 
 
@@ -21,7 +22,8 @@ def sentence(result: DiffResult) -> str:
         return ""
     # Once two runs have chosen differently, they work on different data.
     outputs = [found for found in outputs if not found.after_choice] or outputs
-    everything = "the results"
+    is_partial = result.problems or with_verdict(result.ops, Verdict.UNMATCHED)
+    everything = "the results that both runs have" if is_partial else "the results"
     if any(found.after_choice for found in result.outputs) and not outputs[0].after_choice:
         everything = "until the runs choose differently, the results"
     if far := [found for found in outputs if not found.close]:

@@ -125,3 +125,11 @@ def test_a_bfloat16_scalar_is_a_result_and_an_object_is_not_a_fault():
     x = np.abs(normal(0, 100)).astype(bfloat16)
     assert judged(lambda x: bfloat16(x.astype(F).sum()), np.sum, x).verdict == "match"
     assert judged(lambda x: object(), np.sum, x).verdict == "unchecked"
+
+
+def test_integers_that_float64_cannot_tell_apart_get_no_explanation():
+    for path, last in (("a.h5", 3), ("e.h5", 1)):
+        with adump.capture(path):
+            adump.record("Hash")(np.array([2**62 + last]).copy)()
+    found = adump.diff("a.h5", "e.h5").first_fault.diagnosis
+    assert (found.text, "float64" in found.limit) == ("", True)

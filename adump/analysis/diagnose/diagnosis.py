@@ -81,6 +81,8 @@ def _causes(
     mismatch: Mismatch, where: str, history: History, with_calls: bool
 ) -> tuple[list[Finding], str]:
     """The findings, and the limit that cut the search short if one did."""
+    if mismatch.check.exact and not mismatch.view.residual[mismatch.view.bad].all():
+        return [], "not searched: the integers differ by less than float64 can tell"
     search = Search(mismatch)
     for cause in history.causes:
         if found := search.again(cause):
