@@ -268,3 +268,8 @@ def test_addcdiv_may_lose_a_numerator_that_underflows():
     """As in Adam's step, for a gradient that has nearly vanished."""
     moment, root = torch.rand(64) * 1e-37, torch.full([64], 1e-8)
     assert_judges(*called("addcdiv", torch.zeros(64), moment, root, value=-1e-3))
+
+
+def test_adding_an_epsilon_in_bfloat16_is_no_truncation():
+    x = torch.cat([torch.rand(60_000) + 1, torch.logspace(-9, -6, 500)]).bfloat16()
+    assert judged(*called("add.Tensor", x, 1e-8)).verdict == "match"

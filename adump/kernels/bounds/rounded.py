@@ -25,7 +25,7 @@ _ROUNDS = {1: 30.0, 3: 4.0, 8: 0.0}
 _SAMPLED_PIECES, _PIECE_ELEMENTS = 8, 1 << 15  # for the tests that look at a sample
 _VARIED = 16  # distinct values, which cannot all round the same way
 _ENOUGH_FOR_RMS = 64  # elements
-_NEARLY_ALL = 0.99
+_MOST, _NEARLY_ALL = 0.9, 0.99
 _MAY_TRUNCATE = Caveat("its result may be truncated and not rounded, as its launcher does that")
 _TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
@@ -101,8 +101,11 @@ def _is_truncated(actual: Tensor, exact: Tensor, how: Arithmetic) -> bool:
     cut = dtypes.truncate_to(due, how.stored.name)
     nearest = dtypes.round_to(due, how.stored.name)
     inexact = np.isfinite(given) & (nearest != due)
-    varied = np.unique(due[inexact & (cut != nearest)]).size >= _ENOUGH_FOR_RMS
-    return bool(varied and np.mean(given == cut, where=inexact) > _NEARLY_ALL)
+    telling = inexact & (cut != nearest)  # few are, where a tiny number was added
+    if np.unique(due[telling]).size < _ENOUGH_FOR_RMS:
+        return False
+    is_cut = given == cut
+    return bool(is_cut.mean(where=inexact) > _NEARLY_ALL and is_cut.mean(where=telling) > _MOST)
 
 
 def with_known_bound(expected: Expected, actual: Tensor, how: Arithmetic) -> Expected:
