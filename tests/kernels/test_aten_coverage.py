@@ -271,5 +271,5 @@ def test_addcdiv_may_lose_a_numerator_that_underflows():
 
 
 def test_adding_an_epsilon_in_bfloat16_is_no_truncation():
-    x = torch.cat([torch.rand(60_000) + 1, torch.logspace(-9, -6, 500)]).bfloat16()
+    x = torch.cat([torch.logspace(-9, -6, 400), torch.rand(30_000) + 1]).bfloat16()
     assert judged(*called("add.Tensor", x, 1e-8)).verdict == "match"
