@@ -39,6 +39,13 @@ class Work:
     facts: list[Facts] = field(default_factory=list)
 
     @property
+    def home(self) -> RankPart:
+        """The actual rank, or the expected one if only that exists."""
+        part = self.ours or self.theirs
+        assert part is not None
+        return part
+
+    @property
     def to_judge(self) -> Sequence[Pair]:
         return self.equal.to_judge if self.equal else self.pairs
 
@@ -78,9 +85,7 @@ def _gather(
     for work, pairs in wanted:
         standings: list[Standing | None] = work.logic.standings if work.logic else []
         standings = standings or [None] * len(pairs)
-        home = work.ours or work.theirs
-        assert home is not None
-        stored = home.source.path.stat().st_size if runner.executor else 0
+        stored = work.home.source.path.stat().st_size if runner.executor else 0
         count = max(len(pairs) / _TASK_OPS, stored / _TASK_BYTES, 1)
         if progress and runner.executor is None:
             count = max(count, _PROGRESS_STEPS / len(wanted))
@@ -130,9 +135,7 @@ def _by_rank(works: Sequence[Work]) -> list[list[Work]]:
     """Against several ranks, one rank's operators come in several works."""
     ranks: dict[tuple[int | None, int], list[Work]] = {}
     for work in works:
-        home = work.ours or work.theirs
-        assert home is not None
-        ranks.setdefault((home.rank, home.process), []).append(work)
+        ranks.setdefault((work.home.rank, work.home.process), []).append(work)
     return list(ranks.values())
 
 

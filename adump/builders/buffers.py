@@ -68,7 +68,7 @@ class Buffers:
         launch.followed = True
         tensors = [replace(info, spot=self.spot(info.tensor)) for info in launch.tensors]
         spots = [info.spot for info in tensors if info.spot]
-        if True in [spot.location.borrowed for spot in spots]:
+        if any(spot.location.borrowed for spot in spots):
             self._join_borrowed(spots)
         launch.tensors = tuple(tensors)
 

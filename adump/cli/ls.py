@@ -47,7 +47,8 @@ def ls(
         extra: dict[str, Any] = {}
         if nonfinite:
             search = Search()
-            sightings = list(search.sightings(opened.ops[op.index] for op in ops))
+            chosen = (opened.ops[op.index] for op in ops)
+            sightings = list(search.sightings(chosen if any(filters.values()) else opened.ops))
             earliest = firsts(opened, sightings)
             rows: Iterable[dict[str, Any]] = map(listing.sighting_row, sightings)
             columns = [*listing.COLUMNS, *(listing.SIGHTING_COLUMNS if sightings else ())]

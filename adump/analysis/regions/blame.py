@@ -106,17 +106,25 @@ class FaultFinder:
         does = _described(ours), _described(theirs)
         positions = tuple(tuple(other.index for other in ops) for ops in (ours, theirs))
         region = causes.LogicDiffers(*does, match.gap.error, found.by_growth, positions)
-        scope = self._scopes[side].get(op.index)
-        group: Hashable = (side, scope, module) if scope and scope.path else (side, op.index)
-        behind = () if site.written else self._ours.program.behind(site)
-        if not ours:  # a tensor that is to blame, or whose maker is, has reached another reader
-            group = next((self._groups[u.op] for u in behind if u.op in self._groups), group)
-        for index in [use.op for use in behind] + ([] if side else [op.index]):
-            self._groups.setdefault(index, group)
+        group = self._group(site, side, op, module, only_passes_on=not ours)
         check = self._evidence(found, theirs, (op.type, *does))
         standing = Standing(Logic.DIFFERS, cause or region, check, module=module)
         spoilt = self._writer(site) if self._ours.program.ops[site.op].type == USER else site.op
         return Fault(side, op.index, standing, spoilt, group, match.real_rows is not None)
+
+    def _group(
+        self, site: Use, side: int, op: Operator, module: str | None, only_passes_on: bool
+    ) -> Hashable:
+        """Faults in one call of a module are one mistake. So is a tensor that was already blamed,
+        or whose maker was, when it reaches another reader."""
+        scope = self._scopes[side].get(op.index)
+        group: Hashable = (side, scope, module) if scope and scope.path else (side, op.index)
+        writers = [] if site.written else [use.op for use in self._ours.program.behind(site)]
+        if only_passes_on:
+            group = next((self._groups[at] for at in writers if at in self._groups), group)
+        for index in writers if side else [*writers, op.index]:
+            self._groups.setdefault(index, group)
+        return group
 
     def _writer(self, site: Use) -> int:
         return self._ours.program.behind(site)[0].op

@@ -120,7 +120,7 @@ class _Comparison:
         ]
         self.ends = []
         for at, program in enumerate(self.programs):
-            fixed = {pair[at].identity: pair[at] for pair in self.fixed}
+            fixed = {pair[at].identity for pair in self.fixed}
             others = (e for e in ends_of(program, self.outermost[at]) if e.identity not in fixed)
             ends = [*(pair[at] for pair in self.fixed), *others]
             self.ends.append(sorted(ends, key=lambda end: end.op))

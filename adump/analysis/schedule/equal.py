@@ -108,15 +108,19 @@ def find_equal(
     same = (ours.call[x] == theirs.call[y]) & (ours.results[x] == theirs.results[y])
     same &= (ours.form[x] != 0) & (theirs.form[y] != 0)
     at, forms = at[same], combined(ours.form[x[same]], theirs.form[y[same]])
-    _, first, which, counts = np.unique(forms, True, True, True)
+    _, first, which, counts = np.unique(
+        forms, return_index=True, return_inverse=True, return_counts=True
+    )
     samples, numbers = list[OpResult](), np.full(len(first), NONE)
     for form in np.flatnonzero(counts > 1).tolist():
         pair = pairs[int(at[first[form]])]
         sides = zip(parts, pair[:2], strict=True)
         ops = [part.source.dump.ops[index or 0] for part, index in sides if part]
-        if _have_same_results(*ops) and _rests_on_digests(facts := gather(pair)):
+        if not (_have_same_results(*ops) and _rests_on_digests(facts := gather(pair))):
+            continue
+        if (result := decide(facts)).verdict is Verdict.MATCH:
             numbers[form] = len(samples)
-            samples.append(decide(facts))
+            samples.append(result)
     sample = np.full(len(pairs), NONE)
     sample[at] = numbers[which]
     return EqualPairs(
@@ -147,7 +151,7 @@ def _rests_on_digests(facts: Facts) -> bool:
     """Whether every pair of this form that has equal digests would have these facts."""
     comparisons = [result.comparison for result in facts.partner.results]
     unread = all(found.basis is Basis.DIGEST or not found.size for found in comparisons)
-    return facts.partner.identical and unread and decide(facts).verdict is Verdict.MATCH
+    return facts.partner.identical and unread
 
 
 def upstream_of(part: RankPart, gathered: Sequence[Facts]) -> Iterator[int]:
