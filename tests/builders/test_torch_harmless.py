@@ -58,3 +58,49 @@ def test_singular_values_keep_their_derivatives():
 
     captured(run).close()
     assert [gradient.tolist() for gradient in found] == [[[1, 0], [0, -1]]] * 2
+
+
+def bits(tensors):
+    return [tensor.view(torch.int32).tolist() for tensor in tensors]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, value: (x + 2).prod() * value,
+        lambda x, value: (x + 2).prod(1).sum() * value,
+        lambda x, value: (x.masked_fill(x > 0, value) * x.detach()).sum(),
+        lambda x, value: -value * (x.max() + x.min() + x.median() + x.nanmedian()),
+    ],
+)
+def test_gradients_keep_their_bits(loss):
+    x = torch.randn(7, 9, generator=torch.Generator().manual_seed(0))
+    leaves, found = (x.requires_grad_(), torch.tensor(0.3, requires_grad=True)), []
+    plain = torch.autograd.grad(loss(*leaves), leaves)
+    captured(lambda: found.extend(torch.autograd.grad(loss(*leaves), leaves))).close()
+    assert bits(found) == bits(plain)
+    assert adump.diff("run.h5", strict=True).passed
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_broadcast_batch_keeps_its_kernel(mode):
+    left, right, found = torch.randn(5, 3, 700), torch.randn(1, 700, 2), []
+    with mode(), captured(lambda: found.append(left @ right)) as dump:
+        assert [op.type for op in dump.ops if op.traits.computes] == ["aten.bmm.default"]
+    assert bits(found) == bits([left @ right])
+
+
+def test_capture_goes_on_after_an_error_in_a_plain_formula():
+    def run():
+        with pytest.raises(RuntimeError, match="size"):
+            torch.ones(2, 3, 4) @ torch.ones(2, 5, 6)
+        x = torch.ones(3, requires_grad=True)
+        product = x.prod()
+        with torch.no_grad():
+            x.add_(1)
+        with pytest.raises(RuntimeError, match="inplace"):
+            product.backward()
+        torch.ones(2).cos()
+
+    with captured(run) as dump:
+        assert dump.ops[-1].type == "aten.cos.default"

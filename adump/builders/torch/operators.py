@@ -11,7 +11,7 @@ from torch.utils import _python_dispatch
 
 from adump.builders.children.lineage import when_imported
 from adump.builders.recorder import Recorder
-from adump.builders.torch import collectives, spectra
+from adump.builders.torch import collectives, plain_formulas
 from adump.builders.torch.compiled import calls as compiled_calls
 from adump.builders.torch.markers import ModuleMarkers
 from adump.builders.torch.patching import wrapped
@@ -38,7 +38,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     program, unseen = Program(recorder, sees_operators=True), Unseen(recorder)
     threads = Threads(recorder, lambda: _RecordingMode(recorder, program, unseen))
     markers = ModuleMarkers(recorder, program.tensors, unseen, threads.has_mode)
-    spectra.install()
+    plain_formulas.install()
     try:
         _RecordingMode(recorder, program, unseen).__enter__()  # type: ignore[no-untyped-call]
         resizing = wrapped(torch.UntypedStorage, "resize_", program.tensors.storage_resized)
@@ -97,7 +97,7 @@ class _RecordingMode(_python_dispatch.TorchDispatchMode):
             return NotImplemented  # the subclass then dispatches on its inner tensors
         if _is_composite(func) and _only_composite(func, args):
             # Inference mode does not decompose `linear` and the like.
-            return under(self, spectra.decomposed, func, *args, **kwargs)
+            return under(self, plain_formulas.decomposed, func, *args, **kwargs)
         if program.training.attentive:
             self._notice_training(func, args)
         collective = func.namespace in collectives.NAMESPACES

@@ -16,7 +16,7 @@ from adump.builders import active
 from adump.builders.capturing import current_recorder
 from adump.builders.launch import Launch
 from adump.builders.recorder import Recorder
-from adump.builders.torch import graph, internals
+from adump.builders.torch import graph, internals, plain_formulas
 from adump.builders.torch.backward import BackwardPass
 from adump.builders.torch.calls import CallStack, CallWriter, LiveCall, tensors_in
 from adump.builders.torch.patching import unwrapped, wrapped
@@ -203,7 +203,8 @@ class Program:
                 following.attach(reached, chains, args[0] if args else ())
             if accumulates:
                 following.after_accumulating(reached, self.variables.of_gradient)
-            gradients = run(roots, *args, **kwargs)
+            with plain_formulas.in_backward(reached.edges):
+                gradients = run(roots, *args, **kwargs)
             following.detach(None)
         except BaseException as error:
             following.detach(error)
