@@ -8,6 +8,7 @@ from torch import nn
 
 import adump
 from tests.support.decoder import IDS, Decoder
+from tests.support.onnx_models import capture_model, normal, parsed
 
 pytestmark = pytest.mark.usefixtures("verdicts_only")
 
@@ -81,3 +82,48 @@ def test_two_bugs_are_both_found_and_reported(cli):
     outcome = cli("diff", "a.h5", "e.h5", "--html", "report.html")
     assert outcome.out.startswith("FAULT  the results differ")
     assert "other logic" in Path("report.html").read_text()
+
+
+def test_an_extra_step_is_blamed_and_not_what_reads_it():
+    port = Decoder(fused=True).bfloat16()
+    port.layers[0].up.register_forward_hook(lambda module, args, result: result * 1.02)
+    result = against_eager(port)
+    assert blamed(result) == ["layers.0.up"]
+    assert result.first_fault.type == "aten.mul.Tensor"
+
+
+@pytest.mark.parametrize(("fused", "other"), [(True, "v"), (False, "k"), (True, "o")])
+def test_swapped_weights_are_named(fused, other):
+    port = Decoder(fused).bfloat16()
+    one, two = port.layers[1].attention.q, port.layers[1].attention.get_submodule(other)
+    one.weight, two.weight = two.weight, one.weight
+    result = against_eager(port)
+    assert set(blamed(result)) <= {"layers.1.attention.q", f"layers.1.attention.{other}"}
+    assert "weight is swapped with layers.1.attention." in result.first_fault.reason
+
+
+def test_a_wrong_tensor_with_several_readers_is_one_fault():
+    port = Decoder(fused=True).bfloat16()
+    layer = port.layers[1]
+
+    def without_the_norm(x):
+        layer.norm(x)
+        x = x + layer.attention(x)
+        return x + layer.down(layer.act(layer.up(x)))
+
+    layer.forward = without_the_norm
+    assert len(against_eager(port).faults) == 1
+
+
+def test_an_onnx_output_counts_though_a_later_node_reads_it():
+    def run(scale):
+        text = f"""(float[4, 8] x) => (float[4, 8] hidden, float[4, 8] scores) {{
+            scale = Constant<value_float = {scale}>()
+            hidden = Add(x, scale)
+            scores = Softmax(hidden)
+        }}"""
+        return capture_model(parsed(text), {"x": normal(4, 8)}, optimised="off")
+
+    result = adump.diff(run(2.0), run(1.0))  # the softmax is the same
+    assert not result.passed
+    assert [output.close for output in result.outputs] == [False, True]

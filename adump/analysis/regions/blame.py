@@ -86,7 +86,7 @@ class FaultFinder:
         own = [self._ours.program.ops[site.op]], [self._theirs.program.ops[match.theirs.op]]
         if data := self._changed_data(
             site, match.theirs, *(own if site.written and not ours else (ours, theirs))
-        ):
+        ) or self._swapped_before(site):
             return self._of_data(found, *data)
         side, module, cause = 0, None, None
         if ours:
@@ -189,6 +189,23 @@ class FaultFinder:
                     actual, expected = self._ours.at(pair[0]), self._theirs.at(pair[1])
                     if actual.shape == expected.shape and gap(actual, expected).error > SINGLE:
                         return pair
+        return None
+
+    def _swapped_before(self, site: Use) -> tuple[Use, Use] | None:
+        """The reads of a weight that made a value, on its way into the site's module, equal
+        another module's. Two modules with one input do that if their weights are swapped."""
+        ours, theirs = self._ours.program.ops, self._theirs.program.ops
+
+        def is_outside(use: Use) -> bool:
+            return use.written and ours[use.op].module != ours[site.op].module
+
+        cone = itertools.islice(self._ours.cone(site, is_outside), _MOST_VISITED)
+        for use in filter(is_outside, cone):
+            op, twin = ours[use.op], self._sweep.agreed.get(use)
+            if twin and theirs[twin.theirs.op].module != op.module and (other := self._partner(op)):
+                data = self._changed_data(use, twin.theirs, [op], [other])
+                if data and self._ours.program.tensor(data[0]).variable:
+                    return data
         return None
 
     def _of_data(self, found: Difference, site: Use, other: Use) -> Fault:
