@@ -154,3 +154,15 @@ def test_a_recorded_function_in_compiled_code(monkeypatch, fullgraph):
     assert sizes == ([4, 4] if fullgraph else [4, 1, 2, 1])
     assert len(dump.ops) == (1 if fullgraph else 2)
     assert ("fullgraph" in str(dump.metadata.get("unrecorded"))) == fullgraph
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_that_cancels_in_its_tail_is_no_fault(tmp_path, dtype):
+    def gelu(x):
+        x = x.view(2, 32, -1)
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+    x = torch.linspace(-6, 2, 64 * 256).view(64, 256).to(dtype).requires_grad_()
+    seeds = torch.randn(2, 32, 256).to(dtype)
+    result = diff_of(lambda: torch.compile(gelu)(x).backward(seeds), tmp_path / "run.h5")
+    assert {str(op.verdict) for op in generated(result)} == {"match"}

@@ -2,22 +2,24 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from adump.builders.torch.compiled.graph import Node
+from adump.kernels.bounds.allowance import SINGLE
+from adump.kernels.bounds.sensitivity import Arrays, Nudge, Sensitivity
 from adump.kernels.expected import Alternative, Expected, Provenance, Unchecked
 from adump.kernels.references.aten.calls import quietly
 from adump.kernels.references.compiled.evaluation import RANDOM, Change, Evaluator, Values, loaded
 from adump.kernels.references.compiled.matching import Matching
 from adump.kernels.references.function import FunctionReference
 from adump.model import dtypes, torch_adapter
-from adump.model.dtypes import Array
+from adump.model.dtypes import Array, Precision
 from adump.model.errors import AdumpError, DamageError
 from adump.model.operator import Operator
 from adump.model.records import TensorType
@@ -33,6 +35,7 @@ _UNTOLD = re.compile(r"python\..*|aten\.(view|_unsafe_view|reshape|alias|sym_\w+
 _RUNS_ACROSS_JUMPS = 24
 _MOST_AT_JUMPS = 0.02  # of the elements
 _MOST_NAMED = 8
+_STEP_ROUNDINGS = 2  # units of roundoff by which one step errs, as a library's `tanh` does
 
 _latest: dict[Any, Matching] = {}  # a graph's operators come one after another
 
@@ -113,6 +116,16 @@ def _zeros(tensor: Tensor) -> Tensor | None:
     return Tensor.of(np.broadcast_to(0.0, tensor.shape)) if floating else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Steps(FunctionReference):
+    """A function whose steps are known, and so is what rounding each of them can lose."""
+
+    noise: Callable[[int], Arrays]
+
+    def losses(self, op: Operator) -> Callable[[int], Arrays]:
+        return self.noise
+
+
 class _Result:
     """A recorded tensor beside the part of the graph that computes it from earlier ones."""
 
@@ -168,7 +181,7 @@ class _Result:
             precision=precision.name if precision else "",
         )
         try:
-            expected = FunctionReference(function).expect(call)[0]
+            expected = _Steps(function, noise=self._noise_of_steps(precision)).expect(call)[0]
         except DamageError:
             raise
         except AdumpError as error:
@@ -176,6 +189,33 @@ class _Result:
         assert expected
         expected = self._across_jumps(expected)
         return replace(expected, notes=(*expected.notes, self._provenance()))
+
+    def _noise_of_steps(self, precision: Precision | None) -> Callable[[int], Arrays]:
+        """What the result loses if each step is rounded, from so many samples.
+
+        Nudging the inputs does not show that for `1 + tanh(x)`, which they hardly move in its tail.
+        Generated kernels compute in float32 at the least.
+        """
+        unit, key = min(precision.unit if precision else 0, SINGLE.unit), (False, 0)
+
+        def nudged(nudge: Nudge) -> Arrays:
+            def change(node: Node, value: Any) -> Any:
+                is_real = torch.is_tensor(value) and value.dtype == torch.float64
+                if not is_real or _UNTOLD.fullmatch(node.target):
+                    return value
+                moved = torch.from_numpy(nudge(value.numpy()))
+                return value.where(value.float() == value, moved)
+
+            return {key: self._recomputed(change=change)}
+
+        sensitivity = cache(lambda: Sensitivity({key: self._recomputed()}, nudged))
+
+        def noise(samples: int) -> Arrays:
+            while sensitivity().rounds < samples // 2:
+                sensitivity().refine(coherent=False)
+            return {k: _STEP_ROUNDINGS * unit * a for k, a in sensitivity().scattered.items()}
+
+        return noise
 
     def _across_jumps(self, expected: Expected) -> Expected:
         """Where a value lies on a step, rounding decides the side. Either is right, for the few
