@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-gpu lint bench clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/adump demo
@@ -9,6 +9,9 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/python -m compileall -q adump  # the tests start many processes
 	.venv/bin/pytest -n 2 --dist worksteal
+
+test-gpu: .venv/installed
+	.venv/bin/pytest tests/gpu
 
 lint: .venv/installed
 	.venv/bin/ruff check
