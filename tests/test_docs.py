@@ -43,12 +43,32 @@ def test_the_commands_run_and_print_what_is_shown(page):
             assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_commands_for_the_readers_own_files_have_real_options():
+    """They stand in `console` blocks, which cannot be run."""
+    for page in PAGES:
+        for name, rest in re.findall(r"^\$ .*?adump (\w+)([^#\n]*)", page.read_text(), re.M):
+            known = {flag for option in main.commands[name].params for flag in option.opts}
+            assert set(re.findall(r" (-[\w-]+)", rest)) <= known, (page.name, name, rest)
+
+
+def test_the_readme_quotes_the_port_example():
+    quoted = PAGES[0].read_text().split("$ adump diff port.h5 original.h5\n")[1].split("```")[0]
+    assert set(quoted.splitlines()) <= set((ROOT / "docs" / "ports.md").read_text().splitlines())
 
 
 def test_the_reference_pages_are_complete():
