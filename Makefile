@@ -22,7 +22,7 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/pip install --quiet --editable '.[bench]'
 	for name in interp capture operators compare explain trials cluster report runtime readers torch_models onnx_nodes op_db \
-		onnx_optimised interrupts two_programs port_bugs precision compiled triton_kernels shrink 'bugs first' 'bugs second'; \
+		onnx_optimised interrupts two_programs port_bugs 'port_bugs benchmarks.port_corpus_second' precision compiled triton_kernels shrink 'bugs first' 'bugs second'; \
 		do .venv/bin/python -m benchmarks.$$name || exit; done
 
 clean:

@@ -1,4 +1,4 @@
-"""Held-out port bugs, for `python -m benchmarks.port_bugs benchmarks.port_corpus_second`.
+"""More port bugs, for `python -m benchmarks.port_bugs benchmarks.port_corpus_second`.
 
 The bugs and their blame are model-written, without sight of adump's source: the model had read the
 manual, the scoring and the first corpus. Each blame was fixed before any diff ran.

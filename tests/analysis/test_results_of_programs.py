@@ -91,7 +91,7 @@ def test_a_parent_is_not_blamed_for_its_childs_weights():
     assert (result.faults, [op.name for op in result.ops if op.is_source]) == ([], ["b"])
 
 
-def train(path, parts=1, scale=1.0, divisor=1.0, momentum=None, frozen=False):
+def train(path, parts=1, scale=1.0, divisor=1.0, momentum=None, frozen=False, clear=False):
     torch.manual_seed(0)
     norm = nn.BatchNorm1d(3, momentum=momentum) if momentum else nn.Tanh()
     model, x = nn.Sequential(nn.Linear(4, 3), norm, nn.Linear(3, 2)), torch.randn(8, 4)
@@ -99,6 +99,8 @@ def train(path, parts=1, scale=1.0, divisor=1.0, momentum=None, frozen=False):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / divisor)
     with adump.capture(path, torch=True):
         for part in x.chunk(parts):
+            if clear:
+                optimizer.zero_grad()
             loss = model(part).square().mean()
             (loss if scale == 1 else loss * scale).backward()
         optimizer.step()
@@ -116,6 +118,35 @@ def train(path, parts=1, scale=1.0, divisor=1.0, momentum=None, frozen=False):
 )
 def test_a_scaled_loss_passes_if_the_parameters_agree(port, passes):
     assert adump.diff(train("a.h5", **port), train("e.h5")).passed is passes
+
+
+@pytest.mark.parametrize(
+    ("port", "original", "words"),
+    [
+        ({"parts": 2}, {}, "split their batches"),
+        ({}, {"parts": 2}, "split their batches"),
+        ({"parts": 2, "clear": True}, {"parts": 2}, "the expected one does add_"),
+        ({"parts": 2}, {"parts": 2, "clear": True}, "this run does add_"),
+    ],
+)
+def test_a_wrong_accumulation_is_one_fault_and_no_modules(port, original, words):
+    faults = adump.diff(train("a.h5", **port), train("e.h5", **original)).faults
+    assert {fault.module for fault in faults} == {""}
+    assert len(faults) <= 1 + original.get("clear", False)  # clearing begins another step
+    assert faults[0].cause.name.startswith("2.")
+    assert words in faults[0].reason
+
+
+def test_a_boolean_stays_one_though_integers_equal_it():
+    def work(model, x):
+        ones = torch.ones(2, dtype=torch.long)
+        stop = (ones & ~torch.full((2,), True)).max() == 0
+        return model.a(x) * stop
+
+    def original(model, x):
+        return model.a(x) * (torch.ones(2, dtype=torch.long).max() == 1)
+
+    assert adump.diff(run("a.h5", work), run("e.h5", original)).passed
 
 
 def test_running_statistics_are_results():

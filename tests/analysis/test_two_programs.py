@@ -102,6 +102,27 @@ def test_swapped_weights_are_named(fused, other):
     assert "weight is swapped with layers.1.attention." in result.first_fault.reason
 
 
+def test_a_child_that_only_the_port_has_is_not_blamed_for_its_parent():
+    port = Decoder(fused=True)
+    attention = port.layers[1].attention
+    attention.qkv = nn.Linear(32, 96, bias=False)
+    attention.qkv.weight.data = torch.cat([getattr(attention, name).weight for name in "qkv"])
+
+    def in_the_wrong_order(x):
+        q, v, k = attention.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return attention.o(mixed.transpose(1, 2).flatten(2))
+
+    attention.forward = in_the_wrong_order
+    assert blamed(against_eager(port)) == ["layers.1.attention"]
+
+
+def test_a_wrong_part_of_a_result_is_the_fault_of_who_took_it():
+    port = Decoder(fused=True)
+    port.forward = lambda ids: port.head(port.layers(port.embed(ids.repeat(1, 2))[:, 1:9]))
+    assert blamed(against_eager(port)) == ["Decoder"]
+
+
 def test_a_wrong_tensor_with_several_readers_is_one_fault():
     port = Decoder(fused=True).bfloat16()
     layer = port.layers[1]

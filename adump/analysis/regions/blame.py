@@ -1,42 +1,29 @@
-"""From a boundary that differs to the operator that is blamed for it, and the evidence."""
+"""From a boundary that differs to the operator that is blamed for it."""
 
-import contextlib
 import itertools
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
-import numpy as np
-
-from adump.analysis.compare.results import Diagnosis, TensorResult
-from adump.analysis.compare.tensor_pairs import TensorPair, beside_reference
-from adump.analysis.compare.tolerance import Override
-from adump.analysis.diagnose.diagnosis import History, diagnose
-from adump.analysis.regions import parameters
 from adump.analysis.regions.boundaries import Scope, enclosing
 from adump.analysis.regions.ends import End
-from adump.analysis.regions.likeness import SINGLE, Summary, gap
+from adump.analysis.regions.evidence import Evidence
+from adump.analysis.regions.likeness import SINGLE, gap
 from adump.analysis.regions.program import USER
 from adump.analysis.regions.side import Side
 from adump.analysis.regions.sweep import Difference, Sweep
 from adump.analysis.verdict import causes
 from adump.analysis.verdict.differences import changed_call
-from adump.analysis.verdict.facts import Check, Logic, Standing
-from adump.analysis.verdict.results import Against
-from adump.kernels.expected import Unchecked, Violation
+from adump.analysis.verdict.facts import Logic, Standing
 from adump.kernels.registry import References
 from adump.model import dtypes
-from adump.model.dtypes import Array
 from adump.model.dump import Use
-from adump.model.errors import AdumpError
 from adump.model.operator import Operator
-from adump.model.tensor import Tensor
+from adump.model.structure import ModuleCall
 
 _MOST_VISITED = 5000
 _MOST_NAMED = 12  # operators in the description of a region
-_MOST_DIAGNOSED, _MOST_ALIKE_DIAGNOSED = 12, 1
-_KEPT_ELEMENTS = 1 << 22  # of all the faults' evaluated results: 64 MiB for both sides
 _ARGUMENT_TYPES = (float, bool, str)  # those that a description gives; integers are mostly shapes
 
 
@@ -50,7 +37,7 @@ class Fault(NamedTuple):
 
 
 class FaultFinder:
-    """Collects the faults that a sweep finds."""
+    """Collects the faults that a sweep finds. `split` is as `losses.split_batches` says."""
 
     def __init__(
         self,
@@ -58,16 +45,18 @@ class FaultFinder:
         scopes: Sequence[Mapping[int, Scope]],
         partners: Mapping[int, int],
         references: References,
+        outermost: Sequence[ModuleCall],
+        split: bool,
     ) -> None:
+        self._outermost = outermost
         self.faults: list[Fault] = []
-        self._sweep, self._scopes, self._references = sweep, scopes, references
+        self._sweep, self._scopes, self._split = sweep, scopes, split
         self._ours, self._theirs = sweep.checker.ours, sweep.checker.theirs
         self._partners, self._paired = partners, set(partners.values())
         program = self._ours.program
         self._working = {program.ops[index].module for index in program.written}
         self._groups: dict[int, Hashable] = {}  # by the operators that a fault has involved
-        self._diagnosed: Counter[Hashable] = Counter()
-        self._room = _KEPT_ELEMENTS
+        self._evidence = Evidence(self._ours, self._theirs, references)
 
     def __call__(self, found: Difference) -> Callable[[bool], None]:
         fault = self._fault(found)
@@ -87,10 +76,13 @@ class FaultFinder:
         if data := self._changed_data(
             site, match.theirs, *(own if site.written and not ours else (ours, theirs))
         ) or self._swapped_before(site):
-            return self._of_data(found, *data)
+            index, standing = data[0].op, self._evidence.of_data(found, *data)
+            name = self._ours.program.tensor(data[0]).variable
+            return Fault(0, index, standing, index, name or (0, index), match.real_rows is not None)
         side, module, cause = 0, None, None
         if ours:
             op, cause = self._culprit(ours, theirs)
+            module = None if cause else self._around(site, ours)
         elif theirs and theirs[0].index not in self._paired:
             side, op = 1, theirs[0]
         else:
@@ -103,12 +95,20 @@ class FaultFinder:
                 module = theirs[0].module
             elif theirs and op.index == site.op:
                 module = _common(op.module, theirs[0].module)
+        if module == "" and not side:  # the paths of its children do not begin with the model's
+            module = next((call.path for call in self._outermost if op.index in call.ops), "")
         does = _described(ours), _described(theirs)
         positions = tuple(tuple(other.index for other in ops) for ops in (ours, theirs))
-        region = causes.LogicDiffers(*does, match.gap.error, found.by_growth, positions)
+        facts = *does, match.gap.error, found.by_growth, positions
         group = self._group(site, side, op, module, only_passes_on=not ours)
-        check = self._evidence(found, theirs, (op.type, *does))
-        standing = Standing(Logic.DIFFERS, cause or region, check, module=module)
+        if gradient := self._gathered_gradient(found, [*ours, *theirs]):
+            cause, module = causes.GradientDiffers(*facts, gradient, self._split), ""
+            side, op = 0, op if ours else self._ours.program.ops[site.op]
+            group = "gradients", self._theirs.program.ops[match.theirs.op].train_step
+        check = self._evidence.of_region(found, theirs, (op.type, *does))
+        standing = Standing(
+            Logic.DIFFERS, cause or causes.LogicDiffers(*facts), check, module=module
+        )
         spoilt = self._writer(site) if self._ours.program.ops[site.op].type == USER else site.op
         return Fault(side, op.index, standing, spoilt, group, match.real_rows is not None)
 
@@ -125,6 +125,35 @@ class FaultFinder:
         for index in writers if side else [*writers, op.index]:
             self._groups.setdefault(index, group)
         return group
+
+    def _around(self, site: Use, region: Sequence[Operator]) -> str:
+        """The innermost module around a region, and around the view that took a part of it."""
+        modules, program = [op.module for op in region], self._ours.program
+        size = program.tensor(site).size
+        if not site.written and size < program.values[program.behind(site)[0]].size:
+            cuts = (op for op in self._views(site) if op.inputs[0].size > op.outputs[0].size)
+            modules += [op.module for op in cuts]
+        return reduce(_common, modules)
+
+    def _gathered_gradient(self, found: Difference, region: Sequence[Operator]) -> str:
+        """The name of a gradient that differs by no module's doing, as far as can be seen."""
+        name = self._ours.program.tensor(found.site).variable
+        if not name.endswith(".grad"):
+            return ""
+        twin = self._sweep.agreed.get(found.site)
+        is_own = twin and self._theirs.program.tensor(twin.theirs).variable in ("", name)
+        is_outside = (region or is_own) and not any(op.module for op in region)
+        return name if self._split or is_outside else ""
+
+    def _views(self, site: Use) -> Iterator[Operator]:
+        """The views that were taken of a read's memory since it was written."""
+        program, start = self._ours.program, self._writer(site)
+        place = program.tensor(site).place
+        between = range(start + 1, min(site.op, start + _MOST_VISITED))
+        for op in filter(None, map(program.ops.get, between) if place else ()):
+            buffers = [tensor.place.buffer for tensor in op.outputs if tensor.place]
+            if place and op.inputs and not op.traits.computes and place.buffer in buffers:
+                yield op
 
     def _writer(self, site: Use) -> int:
         return self._ours.program.behind(site)[0].op
@@ -157,14 +186,9 @@ class FaultFinder:
         reader = program.ops[site.op]
         if site.written or not program.behind(site):
             return reader, None
-        writer, place = program.ops[self._writer(site)], program.tensor(site).place
-        between = range(writer.index + 1, min(site.op, writer.index + _MOST_VISITED))
-        for op in filter(None, map(program.ops.get, between) if place else ()):
-            buffers = [tensor.place.buffer for tensor in op.outputs if tensor.place]
-            is_its_view = place and not op.traits.computes and place.buffer in buffers
-            if is_its_view and (
-                (partner := self._partner(op)) is None or changed_call(op, partner)
-            ):
+        writer = program.ops[self._writer(site)]
+        for op in self._views(site):
+            if (partner := self._partner(op)) is None or changed_call(op, partner):
                 return op, None
         if reader.type == USER:
             return writer, reader.module or None
@@ -208,91 +232,6 @@ class FaultFinder:
                     return data
         return None
 
-    def _of_data(self, found: Difference, site: Use, other: Use) -> Fault:
-        op = self._ours.program.ops[site.op]
-        tensors = self._ours.program.tensor(site), self._theirs.program.tensor(other)
-        actual, expected = self._ours.at(site), self._theirs.at(other)
-        if site == found.site:
-            expected = found.match.arrangement(expected)
-        name = tensors[0].variable or tensors[1].variable
-        if not name and "onnx" in op.context and (site.slot or op.type == "Constant"):
-            name = tensors[0].name if dtypes.is_floating(tensors[0].dtype_name) else ""
-        # A product reads a transposed view, and the user knows the weight as it is stored.
-        actual, expected = (side.transpose(tensors[0].order) for side in (actual, expected))
-        pair = _pair(tensors[0].label, actual, expected, found.match.tolerance)
-        result = self._result(pair, tensors[0])
-        cause: causes.Cause = causes.ChangedSourceData(tensors[0].title)
-        if name:
-            sides = self._ours.source_data, self._theirs.source_data
-            mistake = parameters.loading_mistake(tensors, (actual, expected), sides)
-            diagnosis = None if mistake else self._diagnosis(None, pair, result, name)
-            kind, text = mistake or parameters.otherwise(actual, expected, diagnosis)
-            where = diagnosis.where if diagnosis else ""
-            result = replace(result, diagnosis=Diagnosis(where, kind, kind and f"{name} {text}"))
-            cause = causes.ChangedParameter(name, text)
-        check = Check(Against.REGION, (result,), failed=True)
-        standing = Standing(Logic.DIFFERS if name else Logic.OTHER_INPUT, cause, check)
-        return Fault(
-            0, op.index, standing, op.index, (0, op.index), found.match.real_rows is not None
-        )
-
-    def _evidence(self, found: Difference, theirs: Sequence[Operator], kind: Hashable) -> Check:
-        site, match = found.site, found.match
-        tensor = self._ours.program.tensor(site)
-        actual, expected = self._ours.at(site), self._theirs.at(match.theirs)
-        if found.by_growth:
-            other = self._theirs.program.tensor(match.theirs)
-            actual, expected = dtypes.widen(tensor.numpy()), dtypes.widen(other.numpy())
-        pair = _pair("region", actual, match.arrangement(expected), match.tolerance)
-        result, op = self._result(pair, tensor), None
-        if len(theirs) == 1 and not found.by_growth and self._may_diagnose(kind):
-            op, pair = self._as_one_call(theirs[0], actual, expected) or (None, pair)
-        diagnosis = self._diagnosis(op, pair, result, kind)
-        return Check(Against.REGION, (replace(result, diagnosis=diagnosis),), failed=True)
-
-    def _result(self, pair: TensorPair, recorded: Tensor) -> TensorResult:
-        found = pair.result()
-        comparison = replace(found.comparison, passed=False, smallest_tolerance=None, notes=())
-        if comparison.size <= self._room:
-            self._room -= comparison.size
-            found = replace(found, evaluated=pair.check())
-        return replace(found, dtype=recorded.dtype_name, comparison=comparison)
-
-    def _as_one_call(
-        self, op: Operator, actual: Array, expected: Array
-    ) -> tuple[Operator, TensorPair] | None:
-        """The expected operator as if it had given the actual result, for changes to its call."""
-        use = self._theirs.program.written[op.index][0]
-        if actual.size != op.outputs[0].size if op.outputs else True:
-            return None
-        if not np.array_equal(self._theirs.value(use).ravel(), expected.ravel(), equal_nan=True):
-            return None
-        reads = {read.slot: self._theirs.at(read) for read in self._theirs.program.reads(op.index)}
-        inputs = [_single(t, reads[at]) if at in reads else t for at, t in enumerate(op.inputs)]
-        values = {u.slot: self._theirs.value(u) for u in self._theirs.program.written[op.index]}
-        values[use.slot] = actual.reshape(op.outputs[0].shape)
-        outputs = [_single(t, values[t.index]) if t.index in values else t for t in op.outputs]
-        call = replace(op, inputs=tuple(inputs), outputs=tuple(outputs), precision="")
-        with contextlib.suppress(Unchecked, Violation, AdumpError):
-            if reference := self._references.find(call):
-                pairs = beside_reference(call, reference, Override())
-                if pairs and pairs[0].result().comparison.mismatched:
-                    return call, pairs[0]
-        return None
-
-    def _may_diagnose(self, kind: Hashable) -> bool:
-        alike = self._diagnosed[kind]
-        return alike < _MOST_ALIKE_DIAGNOSED and self._diagnosed.total() < _MOST_DIAGNOSED
-
-    def _diagnosis(
-        self, op: Operator | None, pair: TensorPair, result: TensorResult, kind: Hashable
-    ) -> Diagnosis:
-        if not self._may_diagnose(kind):
-            return Diagnosis("", limit="not searched: earlier faults were")
-        self._diagnosed[kind] += 1
-        worst = result.comparison.worst if op is None else None
-        return diagnose(op, pair, worst, History()) or Diagnosis("")
-
 
 def other_shape(end: End, other: End) -> Fault:
     """The fault of a run that returns more or less than the expected one."""
@@ -335,20 +274,3 @@ def _untyped(op: Operator) -> Operator:
     """Without the arguments that choose a type or a layout, which evaluation leaves out."""
     kept = {k: v for k, v in op.arguments.items() if not str(v).startswith("torch.")}
     return replace(op, arguments=kept)
-
-
-def _pair(label: str, actual: Array, expected: Array, tolerance: float) -> TensorPair:
-    """With a tolerance that the difference fails, and that an explanation can meet."""
-    if actual.dtype.kind not in "fc":
-        return TensorPair(label, Tensor.of(actual), Tensor.of(expected))
-    error = gap(actual, expected).error
-    rtol = min(max(tolerance, SINGLE), error / 8)
-    typical = Summary.of(expected).norm / np.sqrt(expected.size)
-    return TensorPair(label, Tensor.of(actual), Tensor.of(expected), Override(rtol, rtol * typical))
-
-
-def _single(tensor: Tensor, array: Array) -> Tensor:
-    if array.dtype.kind in "fc":
-        with np.errstate(over="ignore"):
-            array = array.astype("c8" if array.dtype.kind == "c" else "f4")
-    return Tensor.of(array, type=tensor.type, index=tensor.index, name=tensor.name)

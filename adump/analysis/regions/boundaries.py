@@ -73,10 +73,11 @@ class Boundaries:
         sides: Sequence[Side],
         scopes: Sequence[Mapping[int, Scope]],
         partners: Mapping[int, int],
+        only_by_name: bool,
     ) -> None:
         names = [partners, {index: index for index in partners.values()}]
         self._ours, self._theirs = (
-            _Sites(*side) for side in zip(sides, scopes, names, strict=True)
+            _Sites(*side, only_by_name) for side in zip(sides, scopes, names, strict=True)
         )
 
     def counterparts(self, site: Use, near: int) -> Counterparts | None:
@@ -105,7 +106,9 @@ class Boundaries:
 class _Sites:
     """One run's sites, by a key that the other run's would have too, and then by call."""
 
-    def __init__(self, side: Side, scopes: Mapping[int, Scope], names: Mapping[int, int]) -> None:
+    def __init__(
+        self, side: Side, scopes: Mapping[int, Scope], names: Mapping[int, int], only_by_name: bool
+    ) -> None:
         self._side, self._program, self._scopes = side, side.program, scopes
         self.calls: dict[Hashable, list[list[Use]]] = defaultdict(list)
         self.keys: dict[Use, list[tuple[Hashable, int]]] = defaultdict(list)  # the surest first
@@ -120,6 +123,8 @@ class _Sites:
                 if index in names:
                     self._add(site, ("operator", names[index], site.slot), index)
                 self._by_name(site)
+                if only_by_name:
+                    continue
                 if scopes[index].path and self._crosses(site):
                     self._add(site, scopes[index][:2], scopes[index].call)
                 if data := last if site.written else first:
@@ -144,10 +149,12 @@ class _Sites:
         tensor, op = self._program.tensor(site), self._program.ops[site.op]
         if site.written and "onnx" in op.context and tensor.name:
             self._add(site, ("value", tensor.name), op.index)
-        elif site.written and tensor.variable and self._last_writes[self._phase(site)] == site:
+        elif tensor.variable and (
+            self._last_writes[self._phase(site)] == site
+            if site.written
+            else self._side.is_source(site)
+        ):
             self._add(site, ("variable", tensor.variable, self._scopes[site.op].backward), op.index)
-        elif tensor.variable and self._side.is_source(site):
-            self._add(site, ("variable", tensor.variable), op.index)
 
     def _crosses(self, site: Use) -> bool:
         """Whether a site enters or leaves its call. What is saved for backward passes does not."""

@@ -16,7 +16,7 @@ from adump.analysis.regions.checks import Checker, Match
 from adump.analysis.regions.end_pairs import Key, pair_ends
 from adump.analysis.regions.ends import End, Role, ends_of
 from adump.analysis.regions.likeness import SINGLE
-from adump.analysis.regions.losses import SCALED_LOSSES, scaled_losses
+from adump.analysis.regions.losses import SCALED_LOSSES, scaled_losses, split_batches
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.regions.pairing import mended_pairs
 from adump.analysis.regions.program import Program
@@ -239,7 +239,8 @@ class _Comparison:
             for ours, theirs in partners.items()
             if ours in by_user or ours in opaque or _is_users(programs[0], ours)
         }
-        sweep = Sweep(checker, Boundaries(sides, scopes, named), opaque)
+        split = split_batches(calls)
+        sweep = Sweep(checker, Boundaries(sides, scopes, named, only_by_name=split), opaque)
         sweep.explore()
         pairs = pair_ends(self.ends, self.fixed, self.partner_keys(), _contents(sweep))
         for end, other in pairs:
@@ -250,12 +251,12 @@ class _Comparison:
         lone = [[end for end in own if not (end in paired or end.optional)] for own in self.ends]
         sweep.lost = {sites[end] for end in lone[0]}
         sweep.check_results()
-        scaled = scaled_losses(sweep, sides, sites, pairs, lone)
+        scaled = scaled_losses(sweep, sides, sites, pairs, lone, split)
         sweep.forget(sites[end] for end in scaled)
         pairs = [pair for pair in pairs if scaled.isdisjoint(pair)]
         lone = [[end for end in own if end not in scaled] for own in lone]
         matches = [(end, other, sweep.matches.get(sites[end])) for end, other in pairs]
-        report = FaultFinder(sweep, scopes, partners, finder.references)
+        report = FaultFinder(sweep, scopes, partners, finder.references, self.outermost[0], split)
         if sweep.endpoints:
             sweep.find_faults(report)
         faults = [fault for fault in report.faults if not fault.minor] or report.faults
@@ -275,7 +276,7 @@ class _Comparison:
             theirs.get(pair.expected or 0) if pair.actual is None else ours.get(pair.actual)
             for pair in found.pairs
         ]
-        found.notes = [*_notes(sweep, faults), *([SCALED_LOSSES] if scaled else ())]
+        found.notes = [*_notes(sweep, faults), *([SCALED_LOSSES] if scaled and not faults else ())]
         found.lone = [
             f"{end.name} is only in the {word} run"
             for word, own, standings in zip(

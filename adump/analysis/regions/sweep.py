@@ -19,8 +19,10 @@ from adump.analysis.regions.checks import RELATED, Checker, Match, Room, own_roo
 from adump.analysis.regions.likeness import EXACT, Arrangement, Gap, Summary
 from adump.analysis.regions.program import USER
 from adump.analysis.regions.twins import content_of
+from adump.model import dtypes
 from adump.model.dtypes import Array
 from adump.model.dump import Use
+from adump.model.tensor import Tensor
 
 # A permuted MLP differs at three boundaries in a row, and is right all the same.
 _PATIENCE = 4
@@ -284,7 +286,7 @@ class Sweep:
 
     def _take(self, site: Use, match: Match) -> None:
         """Give a site the values of its counterpart."""
-        load = partial(_arranged, self.checker, match)
+        load = partial(_arranged, self.checker, match, self._program.tensor(site))
         if site.written:
             self._side.store.link(site, load)
         elif site not in self.results:
@@ -329,8 +331,12 @@ class Sweep:
             probe.mattered(not (after and unmoved and math.isclose(after.gap.error, probe.error)))
 
 
-def _arranged(checker: Checker, match: Match) -> Array:
-    return match.arrangement(checker.theirs.at(match.theirs))
+def _arranged(checker: Checker, match: Match, ours: Tensor) -> Array:
+    """In our type: booleans may equal integers, but their negations differ."""
+    array = match.arrangement(checker.theirs.at(match.theirs))
+    if dtypes.is_floating(ours.dtype_name):
+        return array
+    return array.astype(ours.dtype.newbyteorder("="), copy=False)
 
 
 def _joined(states: list[_State]) -> _State:

@@ -93,6 +93,24 @@ class LogicDiffers(Cause, frozen=True):
         return f"other logic: {does}; {how}"
 
 
+class GradientDiffers(LogicDiffers, frozen=True):
+    """A parameter's gradient, where the way that it is gathered differs, and not a module."""
+
+    name: str = ""
+    split: bool = False  # the runs split their batches in other ways
+
+    def __str__(self) -> str:
+        if self.split:
+            return (
+                f"{self.name} differs by {self.error:.2g}, in float64; the runs split their "
+                "batches in other ways, so no earlier tensor can be compared: see how the losses "
+                "are weighted, or compare runs with one split"
+            )
+        if self.actual == self.expected == "":
+            return f"{self.name} has the right terms, but not their sum: see where it is cleared"
+        return f"{self.name} has {super().__str__()}"
+
+
 class NotEvaluated(Cause, frozen=True):
     why: str
 
