@@ -77,6 +77,9 @@ class Evidence:
         if len(theirs) == 1 and not found.by_growth and self._may_diagnose(kind):
             op, pair = self._as_one_call(theirs[0], actual, expected) or (None, pair)
         diagnosis = self._diagnosis(op, pair, result, kind)
+        if op:  # the call that was searched is the other run's
+            text = diagnosis.text.replace("the operator says", "the expected operator says")
+            diagnosis = replace(diagnosis, text=text)
         return Check(Against.REGION, (replace(result, diagnosis=diagnosis),), failed=True)
 
     def _result(self, pair: TensorPair, recorded: Tensor) -> TensorResult:

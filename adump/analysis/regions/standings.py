@@ -75,7 +75,7 @@ def _of_side(side: Side, skipped: set[int], offset: int) -> dict[int, Standing]:
 def _enter_faults(
     found: Sequence[dict[int, Standing]], faults: Sequence[Fault], offsets: Sequence[int]
 ) -> None:
-    """The earliest fault of each group stands for it. Where it spoils a tensor, that is inherited."""
+    """The earliest fault of each group stands for it. A tensor that it spoils is inherited."""
     leaders: dict[object, Fault] = {}
     for fault in sorted(faults, key=lambda fault: fault.spoilt):
         leader = leaders.setdefault(fault.group, fault)
