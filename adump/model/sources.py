@@ -10,10 +10,11 @@ import numpy as np
 from adump.model import dtypes
 from adump.model.blocks import Box, Shape, box_shape
 from adump.model.digests import Bytes
-from adump.model.dtypes import Array
+from adump.model.dtypes import Array, DType
 
 # Reading this many unneeded bytes costs less than another system call from Python.
 _SLACK_BYTES = 1 << 15
+_GROUP_BYTES = 1 << 20  # rows with no more than the slack between them are read so many at once
 
 
 class Source(Protocol):
@@ -57,16 +58,26 @@ class StridedSource:
         reach = [(length - 1) * step for length, step in zip(shape, steps, strict=True)]
         span = sum(reach) + dtype.itemsize
         if span <= 2 * math.prod(shape) * dtype.itemsize + _SLACK_BYTES:
-            start = sum(side.start * step for side, step in zip(box, steps, strict=True))
-            array: Array = np.ndarray(shape, dtype, self.read(start, start + span), strides=steps)
-            if any(length > 1 and not step for length, step in zip(shape, steps, strict=True)):
-                array.flags.writeable = False
-            return array
+            return self._at_once(box, dtype)
         axis = max((axis for axis, far in enumerate(reach) if far), key=steps.__getitem__)
         side = box[axis]
         array = np.empty(shape, dtype)
-        for at in range(shape[axis]):
-            row = slice(side.start + at, side.start + at + 1)
-            target = (*[slice(None)] * axis, slice(at, at + 1))
-            array[target] = self.stored((*box[:axis], row, *box[axis + 1 :]))
+        are_near = steps[axis] <= _SLACK_BYTES
+        count = _GROUP_BYTES // steps[axis] if are_near else 1
+        for at in range(0, shape[axis], count):
+            rows = slice(side.start + at, min(side.start + at + count, side.stop))
+            part = (*box[:axis], rows, *box[axis + 1 :])
+            target = (*[slice(None)] * axis, slice(at, at + count))
+            array[target] = self._at_once(part, dtype) if are_near else self.stored(part)
+        return array
+
+    def _at_once(self, box: Box, dtype: DType) -> Array:
+        """A view of one read, from the box's first byte to its last."""
+        shape, steps = box_shape(box), [stride * dtype.itemsize for stride in self.strides]
+        start = sum(side.start * step for side, step in zip(box, steps, strict=True))
+        last = sum((side.stop - 1) * step for side, step in zip(box, steps, strict=True))
+        data = self.read(start, last + dtype.itemsize)
+        array: Array = np.ndarray(shape, dtype, data, strides=steps)
+        if any(length > 1 and not step for length, step in zip(shape, steps, strict=True)):
+            array.flags.writeable = False
         return array
