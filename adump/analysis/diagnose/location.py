@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from adump.analysis.compare.elements import ElementCheck
+from adump.analysis.diagnose.words import plural
 from adump.model import threads
 from adump.model.blocks import Box, Shape, overlap
 from adump.model.dtypes import Array
@@ -131,11 +132,7 @@ def _along(location: Location, axis: int, axes: tuple[str, ...]) -> tuple[str, b
     length = location.shape[axis]
     word = axis_word(axes, axis, len(location.shape))
     named = word != f"axis {axis}"
-    one, many = (
-        (word, word + ("es" if word.endswith(("ch", "s", "x")) else "s"))
-        if named
-        else (f"{word} at",) * 2
-    )
+    one, many = (word, plural(word)) if named else (f"{word} at",) * 2
     at, grain = location.indices(axis), _grain(length)
     if at.size == location.marks[axis].size:
         return ("" if length == 1 else f"every {word}" if named else f"all of {word}"), True

@@ -1,5 +1,7 @@
 """Sets of indices, in words."""
 
+import re
+
 import numpy as np
 
 from adump.model.dtypes import Array
@@ -9,6 +11,12 @@ _MOST_RUNS = 5
 
 def listed(words: list[str], joint: str = "and") -> str:
     return f" {joint} ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def plural(noun: str) -> str:
+    if re.search("[^aeiou]y$", noun):
+        return f"{noun[:-1]}ies"
+    return noun + ("es" if noun.endswith(("ch", "sh", "s", "x")) else "s")
 
 
 def runs(chosen: Array) -> list[tuple[int, int]]:
