@@ -8,7 +8,9 @@ from adump.analysis.regions.source_data import SourceData
 from adump.model.dtypes import Array
 from adump.model.tensor import Tensor
 
-_UNRELATED = 0.9  # a relative error that only a tensor with nothing in common has
+_UNRELATED = 0.9  # the least relative error of a tensor with nothing in common
+_NEAR = 0.1  # of the expected value: far more than rounding, and 3% of random weights by chance
+_MOST_NEAR, _MOST_CORRELATED = 0.25, 0.5
 
 
 def loading_mistake(
@@ -42,6 +44,17 @@ def otherwise(actual: Array, expected: Array, found: Diagnosis | None) -> tuple[
         return found.kind, f"differs: {found.text}"
     if gap(np.sort(actual, None), np.sort(expected, None)).within(SINGLE):
         return "reordered", "holds the expected values in another order"
-    if gap(actual, expected).error > _UNRELATED:
+    if gap(actual, expected).error > _UNRELATED and _has_nothing_in_common(actual, expected):
         return "not loaded", "is unrelated to the expected one, as if it was not loaded"
     return "", "differs from the expected one"
+
+
+def _has_nothing_in_common(actual: Array, expected: Array) -> bool:
+    """One huge element gives a large error too. So few elements may be near their expected values,
+    and the two may not rise and fall together."""
+    with np.errstate(all="ignore"):
+        is_near = np.abs(actual - expected) <= _NEAR * np.abs(expected)
+        ours, theirs = actual - actual.mean(), expected - expected.mean()
+        sizes = np.linalg.norm(ours) * np.linalg.norm(theirs)
+        is_correlated = abs(np.vdot(ours, theirs)) > _MOST_CORRELATED * sizes
+    return bool(is_near.mean() <= _MOST_NEAR and not is_correlated)
