@@ -1,22 +1,37 @@
 """What a diff's verdicts leave unsaid: the limits of its matches, and where a NaN began."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from adump.analysis import nonfinite
+from adump.analysis import finals, nonfinite
 from adump.analysis.compare.comparison import Basis
+from adump.analysis.regions.outputs import Output
 from adump.analysis.rules_file import RulesFile
 from adump.analysis.schedule.replicas import NO_MAJORITY
-from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, with_verdict
+from adump.analysis.verdict.results import (
+    Against,
+    ManyResults,
+    OpResult,
+    Verdict,
+    counted,
+    with_verdict,
+)
+from adump.model import dtypes
 from adump.model.dump import Dump
-from adump.model.errors import Caveat
+from adump.model.errors import Caveat, DamageError
+from adump.model.flow import flow_of
 from adump.model.tensor import Tensor
 from adump.storage import family
 from adump.storage.unrecorded import read as read_unrecorded
 
 _LAST_OPERATORS = 8  # those whose data is searched for NaN even if equal digests skipped it
+# Final results are looked for among so many operators: fewer in a long run of equal ones.
+_WITH_RESULTS, _WITH_EQUAL_RESULTS = 5000, 200
 _LISTED_STEPS = 5
+_FILTERS = ("names", "types", "steps", "train_steps", "tokens", "ranks")
+_PARTIAL_MODES = {"flight": "its last operators", "exceptions": "the operators that failed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,17 +51,46 @@ class FirstNonfinite:
         return f"the first {self.kind} is {how} op {self.index} ({self.name}, {self.type})"
 
 
-def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]:
-    """The search reads every tensor, so it runs only if a NaN was seen or the run ends badly."""
+@dataclass(frozen=True, slots=True)
+class NonfiniteResult:
+    """A final result, or a training step's loss, that holds NaN or infinity."""
+
+    name: str
+    kind: str  # "NaN" or "infinity"
+    index: int | None = None  # of the operator that wrote it; None for a loss
+
+    def __str__(self) -> str:
+        return f"{self.name} holds {self.kind}"
+
+
+def find_nonfinite(
+    dump: Dump, ops: Sequence[OpResult], outputs: Sequence[Output]
+) -> tuple[list[NonfiniteResult], list[FirstNonfinite]]:
+    """The results that hold NaN or infinity, and where those first appear.
+
+    The search for that reads every tensor, so it runs only if a NaN was seen or a result is bad.
+    """
     search = nonfinite.Search()
-    if not any(r.comparison.actual_nan for op, _ in counted(ops) for r in op.results):
-        for tensor in _seen_finite(dump, ops[-_LAST_OPERATORS:]):
-            search.know_finite(tensor)
-        ends = (op for part in dump.parts() for op in part.ops[-_LAST_OPERATORS:])
-        last = {part.ops[-1].index for part in dump.parts() if part.ops}
-        if not any(s.has_nan or (s.outputs and s.op.index in last) for s in search.sightings(ends)):
-            return []
-    return [
+    for tensor in _seen_finite(dump, ops[-_LAST_OPERATORS:]):
+        search.know_finite(tensor)
+    results = []
+    steps = [step for step in dump.steps if not math.isfinite(step.loss or 0)]
+    for step in steps:
+        rank = f" on rank {step.rank}" if len(dump.parts()) > 1 else ""
+        kind = "NaN" if math.isnan(step.loss or 0) else "infinity"
+        results.append(NonfiniteResult(f"the loss of training step {step.number}{rank}", kind))
+    results += [
+        NonfiniteResult(final.name, kind, final.index)
+        for final in _finals(dump, ops, outputs)
+        if (kind := _kind_in(dump, final, search))
+    ]
+    if not (results or _has_seen_nan(dump, ops, search)):
+        return [], []
+    sightings = list(search.sightings(dump.ops))
+    writers = {result.index for result in results if result.index is not None}
+    scalars = [s.op for s in sightings if s.outputs and all(t.size == 1 for t in s.op.results)]
+    writers |= {op.index for step in steps[:1] for op in scalars if op.index in step.ops}
+    return results, [
         FirstNonfinite(
             first.op.index,
             first.op.type,
@@ -55,8 +99,55 @@ def first_nonfinite(dump: Dump, ops: Sequence[OpResult]) -> list[FirstNonfinite]
             made=first.origin is nonfinite.Role.MADE,
             uninitialised=first.from_uninitialised_memory,
         )
-        for first in nonfinite.firsts(dump, list(search.sightings(dump.ops)))
+        for first in nonfinite.firsts(dump, sightings, writers)
     ]
+
+
+def _finals(dump: Dump, ops: Sequence[OpResult], outputs: Sequence[Output]) -> list[finals.Final]:
+    if outputs:
+        return list(finals.compared(dump, outputs))
+    if not any(op.computes and not _is_seen_finite(op) for op, _ in counted(ops)):
+        return []
+    count = _WITH_EQUAL_RESULTS if isinstance(ops, ManyResults) else _WITH_RESULTS
+    try:
+        return list(finals.of_one_run(dump, count))
+    except DamageError:  # the operator's own verdict reports it
+        return []
+
+
+def _kind_in(dump: Dump, final: finals.Final, search: nonfinite.Search) -> str:
+    """Which of NaN and infinity a result holds. Neither if it is finite or only masked."""
+    found, tensor = final.comparison, final.tensor
+    if found is not None and found.actual_nan is not None:
+        nan, inf = found.actual_nan, found.actual_inf
+    elif tensor and dtypes.is_floating(tensor.dtype_name):
+        nan, inf = search.count(tensor)
+    else:
+        return ""
+    return "NaN" if nan else "infinity" if inf and not _is_masked(dump, final) else ""
+
+
+def _is_masked(dump: Dump, final: finals.Final) -> bool:
+    """Whether it has -inf among finite values and the run goes on with it, as with the scores that
+    a token is picked from. A filter may have left out the operator that does."""
+    tensor = final.tensor
+    if not (tensor and (found := tensor.statistics())) or found.posinf or found.min is None:
+        return False
+    if found.neginf == tensor.size:
+        return False
+    return any(filters([dump])) or any(flow_of(dump, dump.ops[final.index]).consumers)
+
+
+def _has_seen_nan(dump: Dump, ops: Sequence[OpResult], search: nonfinite.Search) -> bool:
+    if any(r.comparison.actual_nan for op, _ in counted(ops) for r in op.results):
+        return True
+    ends = (op for part in dump.parts() for op in part.ops[-_LAST_OPERATORS:])
+    return any(sighting.has_nan for sighting in search.sightings(ends))
+
+
+def _is_seen_finite(op: OpResult) -> bool:
+    comparisons = [result.comparison for result in op.results]
+    return bool(comparisons) and all(c.actual_nan == c.actual_inf == 0 for c in comparisons)
 
 
 def _seen_finite(dump: Dump, ops: Sequence[OpResult]) -> Iterator[Tensor]:
@@ -66,6 +157,19 @@ def _seen_finite(dump: Dump, ops: Sequence[OpResult]) -> Iterator[Tensor]:
             found = {r.label: r.comparison for r in op.results}
             finite = [label for label, c in found.items() if c.actual_nan == c.actual_inf == 0]
             yield from (t for t in dump.ops[op.index].outputs if t.label in finite)
+
+
+def filters(dumps: Sequence[Dump]) -> Iterator[str]:
+    """How the captures were told to keep only part of their runs."""
+    for dump in dumps:
+        for part in dump.parts():
+            options = part.metadata.get("capture")
+            if not isinstance(options, dict):
+                continue
+            kept = [f"{name} {options[name]}" for name in _FILTERS if options.get(name)]
+            kept += filter(None, [_PARTIAL_MODES.get(str(options.get("mode")))])
+            if kept:
+                yield f"{dump.path} holds only {' and '.join(kept)}"
 
 
 def unrecorded(dumps: Sequence[Dump]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 
-from adump.analysis import coverage
+from adump.analysis import coverage, masks
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.diagnosing import diagnose_faults
 from adump.analysis.gathering import Work, judge
@@ -98,6 +98,8 @@ def diff(
         notes += dict.fromkeys(note for found in findings for note in found.notes)
         notes += repeats.notes(gathered)
         own = len(ops) - sum(op.index is None for op in judged(ops))
+        outputs = [output for found in findings for output in found.outputs]
+        nonfinite_results, first_nonfinite = coverage.find_nonfinite(dumps[0], ops, outputs)
         result = DiffResult(
             dumps[0].path,
             dumps[1].path if expected is not None else None,
@@ -109,9 +111,11 @@ def diff(
             notes=[*notes, *coverage.notes(ops), *coverage.unused_patterns(parsed, dumps)],
             job=job,
             left_out=[str(dump.path / name) for dump in dumps for name in dump.left_out],
-            first_nonfinite=coverage.first_nonfinite(dumps[0], ops),
+            first_nonfinite=first_nonfinite,
+            nonfinite_results=nonfinite_results,
+            filters=list(dict.fromkeys(coverage.filters(dumps))),
             unrecorded=list(dict.fromkeys(coverage.unrecorded(dumps))),
-            outputs=[output for found in findings for output in found.outputs],
+            outputs=list(masks.outputs_without_masks(outputs, dumps, ops)),
             lone_results=[text for found in findings for text in found.lone],
             first_token=next((found.token for found in findings if found.token), None),
             first_divergence=next((f.divergence for f in findings if f.divergence), None),

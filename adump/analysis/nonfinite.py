@@ -1,7 +1,7 @@
 """Where NaN or infinity first appears."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -77,10 +77,11 @@ class Search:
 
     def _counts(self, tensors: Iterable[Tensor], suffix: str) -> tuple[Count, ...]:
         floats = (tensor for tensor in tensors if dtypes.is_floating(tensor.dtype_name))
-        found = (Count(t.label + suffix, *self._count(t), t.variable) for t in floats)
+        found = (Count(t.label + suffix, *self.count(t), t.variable) for t in floats)
         return tuple(count for count in found if count.nan or count.inf)
 
-    def _count(self, tensor: Tensor) -> tuple[int, int]:
+    def count(self, tensor: Tensor) -> tuple[int, int]:
+        """How many of a floating tensor's elements are NaN, and how many infinite."""
         tensor = tensor.without_padding()
         key = _content(tensor)
         if tensor.digest and key in self._known:
@@ -118,10 +119,11 @@ def _recorded(tensor: Tensor) -> tuple[int, int] | None:
     return nan, statistics.infinite or int(any(map(math.isinf, extremes)))
 
 
-def firsts(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
+def firsts(dump: Dump, sightings: list[Sighting], results: Collection[int] = ()) -> list[Sighting]:
     """The first sighting and, if that has only infinities (as masks do), the first NaN.
 
     Those that reach the run's results come before any that a later operator makes harmless.
+    The operators at `results` are known to write one, even if it is read afterwards.
     """
     if len({sighting.op.rank for sighting in sightings}) > 1:
         starts: dict[int | None, int] = {}
@@ -129,13 +131,15 @@ def firsts(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
             starts.setdefault(op.rank, op.index)
         # Hosts' clocks differ, so order by position in the program, which all ranks share.
         sightings = sorted(sightings, key=lambda s: (s.op.step, s.op.index - starts[s.op.rank]))
-    sightings = _reaching_results(dump, sightings) or sightings
+    sightings = _reaching_results(dump, sightings, results) or sightings
     found = [_innermost(sightings), _innermost([s for s in sightings if s.has_nan])]
     return [sighting for sighting in dict.fromkeys(found) if sighting]
 
 
-def _reaching_results(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
-    """The sightings from which NaN or infinity flows into a tensor that nothing reads."""
+def _reaching_results(
+    dump: Dump, sightings: list[Sighting], results: Collection[int]
+) -> list[Sighting]:
+    """The sightings from which NaN or infinity flows into a result, or what nothing reads."""
     if not sightings:
         return []
     by_index = {sighting.op.index: sighting for sighting in sightings}
@@ -160,6 +164,7 @@ def _reaching_results(dump: Dump, sightings: list[Sighting]) -> list[Sighting]:
             producers.add(
                 use, Trace.of(tensor, tensor.content_digest() if index in sources else "")
             )
+    unread |= by_index.keys() & results
     for index in sorted(by_index, reverse=True):
         if index in unread:
             unread |= sources[index]

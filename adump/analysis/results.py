@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from adump.analysis.coverage import FirstNonfinite, unchecked_types
+from adump.analysis.coverage import FirstNonfinite, NonfiniteResult, unchecked_types
 from adump.analysis.regions.outputs import Divergence, Output, TokenDifference
 from adump.analysis.schedule.tasks import Job
 from adump.analysis.verdict.results import OpResult, Verdict, counted, judged, with_verdict
@@ -38,6 +38,8 @@ class DiffResult:
     lone_results: Sequence[str] = ()  # final results that only one of two runs computes
     actual_options: Mapping[str, Any] = field(default_factory=dict)  # what each was opened with
     expected_options: Mapping[str, Any] = field(default_factory=dict)
+    nonfinite_results: Sequence[NonfiniteResult] = ()  # final results and losses with NaN or inf
+    filters: Sequence[str] = ()  # how a capture kept only part of its run
 
     @property
     def counts(self) -> dict[Verdict, int]:

@@ -12,6 +12,8 @@ from adump.model.operator import Operator
 from adump.model.records import CallSite, Status
 from adump.model.tensor import Tensor
 
+IS_RANDOM = "it is random"  # why no reference can judge an operator
+
 
 class Unchecked(Exception):
     """A reference does not apply to this operator; the message says why."""

@@ -72,8 +72,9 @@ def _run_words(result: DiffResult) -> list[object]:
     words: list[object] = [*filter(None, (result.actual, result.expected))]
     words += source_words(result.actual_options)
     if result.job is not None:
-        for op_type in sorted({op.type for op, _ in counted(result.ops)}):
-            words += result.job.finder.references.words([op_type]) or []
+        references = result.job.finder.references
+        types = sorted({op.type for op, _ in counted(result.ops)})
+        words += references.words([name for name in types if references.words([name])]) or []
     return words
 
 

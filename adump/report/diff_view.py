@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from adump.analysis import coverage
-from adump.analysis.compare.comparison import ALL_NAN, EMPTY, Basis
+from adump.analysis.compare.comparison import Basis
 from adump.analysis.compare.results import TensorResult
 from adump.analysis.results import DiffResult
-from adump.analysis.verdict.causes import NoReference
+from adump.analysis.verdict.causes import NoReference, OtherRandomNumbers
 from adump.analysis.verdict.results import Against, OpResult, Verdict, counted, with_verdict
-from adump.report import commands, results_view, text
+from adump.report import commands, limits, results_view, text
+from adump.report.operator_view import device_fields
 from adump.report.text import field, number, plural, safe
 
 IN_FULL = 3  # faults; the rest get a line each
 _LISTED = 10
-_NAMED_TYPES = 4
 _LARGEST_RATIO = 1e3  # of an error to its limit; a larger one says no more than the two values do
 
 
@@ -54,47 +54,19 @@ def statement(result: DiffResult) -> str:
     if result.expected is None and any(op.paired_by for op in result.ops):
         against = "the other ranks"
     checked = plural(counts[Verdict.MATCH], "operator")
-    limits = _limits(result)
+    limited = _limits(result)
     return {
-        "PASS": f"{result.actual}: no fault in {checked} checked against {against}{limits}",
+        "PASS": f"{result.actual}: no fault in {checked} checked against {against}{limited}",
         "DIFFERENT": f"{result.actual} differs from {against}, though no operator is at fault",
         "INCOMPLETE": f"no fault in what {result.actual} holds, but that is not the whole run",
-        "UNPROVED": f"no fault, but --strict wants everything checked on its data{limits}",
+        "UNPROVED": f"no fault, but --strict wants everything checked on its data{limited}",
         "NOT JUDGED": why_not_judged(result),
     }.get(headline(result), "")
 
 
 def _limits(result: DiffResult) -> str:
     """What a pass does not cover, as sentences to follow its statement."""
-    said = []
-    if types := coverage.unchecked_types(result.ops):
-        count_of = plural(types.total(), "computing operator")
-        said.append(f"Unchecked: {count_of} ({_counted(types)}); {_how_to_check(result)}")
-    if count := coverage.skipped_for_digests(result.ops):
-        said.append(f"{count:,} matched by equal digests, so no data was read and no reference ran")
-    notes = [(r.comparison.notes, count) for op, count in counted(result.ops) for r in op.results]
-    for note, words in ((ALL_NAN, "were all NaN"), (EMPTY, "were empty")):
-        if count := sum(count for own, count in notes if note in own):
-            said.append(f"{count:,} of the tensors compared {words}")
-    if result.left_out:
-        said.append(f"Not read: {plural(len(result.left_out), 'file')}")
-    if missed := result.unrecorded:
-        more = f", and {len(missed) - 1:,} more" if len(missed) > 1 else ""
-        said.append(f"Not recorded: {missed[0]}{more}")
-    said += [f"T{str(first)[1:]}" for first in result.first_nonfinite]
-    return "".join(f". {sentence}" for sentence in said)
-
-
-def _counted(types: Counter[str]) -> str:
-    named = [f"{count:,} {name}" for name, count in types.most_common(_NAMED_TYPES)]
-    more = [f"{len(types) - _NAMED_TYPES} more types"] if len(types) > _NAMED_TYPES else []
-    return ", ".join(named + more)
-
-
-def _how_to_check(result: DiffResult) -> str:
-    if result.expected:
-        return "capture both runs in full, with results that are arrays or numbers"
-    return "check them against a golden dump, or with --reference TYPE=file.py:function"
+    return "".join(f". {limit.sentence}" for limit in limits.limits_of(result) if limit.sentence)
 
 
 def why_not_judged(result: DiffResult) -> str:
@@ -153,9 +125,15 @@ def op_fields(op: OpResult) -> Iterator[tuple[str, str]]:
     """The evidence on one operator, as labels and texts."""
     if op.reason:
         yield "exception" if op.exception else "cause", op.reason
+    yield from (entry for entry in device_fields(op.device_infos) if entry[0] == "changed")
     for tensor in op.results:
         if not tensor.comparison.passed and tensor.comparison.basis is not Basis.NOTHING:
-            yield from tensor_fields(tensor, op.variables.get(tensor.label, ""))
+            fields = tensor_fields(tensor, op.variables.get(tensor.label, ""))
+            if isinstance(op.cause, OtherRandomNumbers):  # so no tolerance or pattern is of use
+                is_explained = tensor.diagnosis and tensor.diagnosis.kind
+                useless = ("passes at",) if is_explained else ("passes at", "looks like")
+                fields = (entry for entry in fields if entry[0] not in useless)
+            yield from fields
     if op.paired_by and op.verdict is not Verdict.FAILED:
         partner = f"expected op {op.expected_index}, paired by {op.paired_by}"
         if op.against is Against.REFERENCE:
@@ -262,13 +240,14 @@ def remarks(result: DiffResult) -> Iterator[tuple[str, str]]:
         if op.computes:
             unchecked.setdefault(op.reason, Counter())[op.type] += 1
     for reason, types in sorted(unchecked.items(), key=lambda item: -item[1].total())[:5]:
-        yield "unchecked", f"{types.total():,}: {reason} ({_counted(types)})"
+        yield "unchecked", f"{types.total():,}: {reason} ({limits.counted_types(types)})"
     for label, items in (
         ("problem", result.problems),
         ("error", result.errors),
         ("not read", result.left_out),
         ("unrecorded", result.unrecorded),
-        ("non-finite", [*map(str, result.first_nonfinite)] if result.exit_code else []),
+        ("filtered", result.filters if result.exit_code else []),
+        ("non-finite", limits.nonfinite_texts(result) if result.exit_code else []),
         ("note", result.notes),
     ):
         yield from ((label, item) for item in items[:_LISTED])
@@ -330,5 +309,7 @@ def diff_data(result: DiffResult) -> dict[str, Any]:
         "left_out": result.left_out,
         "unrecorded": result.unrecorded,
         "first_nonfinite": result.first_nonfinite,
+        "nonfinite_results": result.nonfinite_results,
+        "filters": result.filters,
         "ops": map(operator, result.ops),
     }

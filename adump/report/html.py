@@ -18,10 +18,10 @@ def write_report(
         page = document(
             runs,
             served=False,
+            needs_widening=bool(precision and precision.keep),
             details=excerpts.details_excerpt(runs),
-            values=excerpts.values_excerpt(runs),
-            valuesBudget=excerpts.VALUES_BUDGET,
             ranking=precision and ranking_data(precision),
+            **excerpts.values_excerpt(runs),
         )
     with new_file(path, overwrite) as scratch:
         scratch.write_text(page, "utf-8")

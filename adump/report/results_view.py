@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from adump.analysis.compare.comparison import Basis, Comparison
+from adump.analysis.masks import WITHOUT_MASK
 from adump.analysis.regions.outputs import Output, TokenDifference
 from adump.analysis.results import DiffResult
 from adump.analysis.verdict.growth import relative_error
@@ -53,7 +54,8 @@ def how_far(found: Comparison) -> str:
     if not math.isfinite(error := relative_error(found)):
         return f"differs: {found.reason}" if found.reason else "is within the tolerance"
     largest = number(found.max_abs_error, 2)
-    return f"is off by {number(error, 2)} (relative L2; largest error {largest})"
+    measure = "relative L2 without its mask" if WITHOUT_MASK in found.notes else "relative L2"
+    return f"is off by {number(error, 2)} ({measure}; largest error {largest})"
 
 
 def fields(result: DiffResult) -> Iterator[tuple[str, str]]:

@@ -124,6 +124,7 @@ def gather_task(
             call_site=op.call_site,
             exception=None if index is None else op.exception,
             variables={tensor.label: tensor.variable for tensor in op.tensors if tensor.variable},
+            device_infos=op.device_infos if index is not None and op.exception else (),
         )
         if index is None:
             found.append(Facts(subject, Pairing.ONLY_EXPECTED, op.traits, standing=standing))

@@ -37,6 +37,14 @@ class NoReference(Cause, frozen=True):
         return "no reference"
 
 
+class OtherRandomNumbers(Cause, frozen=True):
+    def __str__(self) -> str:
+        return (
+            "it draws random numbers, which two runs share only if they are seeded alike and use "
+            "one kind of device; do that, or turn the randomness off, as eval() does for dropout"
+        )
+
+
 class ChangedArguments(Cause, frozen=True):
     values: Mapping[str, tuple[str, str]]  # each one's actual and expected value, as text
 

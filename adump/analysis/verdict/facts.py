@@ -10,7 +10,7 @@ from adump.analysis.compare.results import TensorResult
 from adump.analysis.verdict.causes import Cause, Origin
 from adump.analysis.verdict.results import Against, Verdict
 from adump.model.flow import Trace
-from adump.model.records import CallSite, ExceptionInfo, Status, Task
+from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Status, Task
 from adump.model.traits import Traits
 
 
@@ -39,6 +39,7 @@ class Subject(Struct, frozen=True):
     call_site: CallSite | None
     exception: ExceptionInfo | None
     variables: Mapping[str, str] = {}
+    device_infos: tuple[DeviceInfo, ...] = ()
 
 
 class Check(Struct, frozen=True):

@@ -9,7 +9,7 @@ from adump.analysis.compare.comparison import Basis
 from adump.analysis.compare.results import Diagnosis, TensorResult
 from adump.analysis.verdict.causes import Cause
 from adump.model.dump import LazySequence
-from adump.model.records import CallSite, ExceptionInfo, Task
+from adump.model.records import CallSite, DeviceInfo, ExceptionInfo, Task
 
 
 class Verdict(StrEnum):
@@ -57,6 +57,7 @@ class OpResult:
     rule: str = ""  # the name of the rule that gave the verdict
     cause: Cause | None = None  # what `reason` and `origin` are made from
     variables: Mapping[str, str] = field(default_factory=dict)  # by the tensors' labels
+    device_infos: tuple[DeviceInfo, ...] = ()  # only of an operator that failed
 
     @property
     def is_culprit(self) -> bool:

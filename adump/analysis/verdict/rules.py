@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from adump.analysis.compare.comparison import Basis
 from adump.analysis.verdict import growth
-from adump.analysis.verdict.causes import Stated
+from adump.analysis.verdict.causes import OtherRandomNumbers, Stated
 from adump.analysis.verdict.facts import Decision, Facts, Logic, Pairing
 from adump.analysis.verdict.results import Verdict
+from adump.kernels.expected import IS_RANDOM
 from adump.model.errors import Caveat
 from adump.model.records import Status
 
@@ -227,7 +228,8 @@ def same_inputs(facts: Facts) -> Decision | None:
     if facts.partner_reference.passed and not facts.user_tolerance and growth.is_finite(facts):
         note = "they differ, but both are within the reference's bound"
         return Decision(Verdict.MATCH, None, facts.partner, (note,))
-    return Decision(Verdict.FAULT, None, facts.partner)
+    is_random = facts.traits.random or facts.reference.cause == Stated(IS_RANDOM)
+    return Decision(Verdict.FAULT, OtherRandomNumbers() if is_random else None, facts.partner)
 
 
 def differs_by_digest(facts: Facts) -> Decision | None:

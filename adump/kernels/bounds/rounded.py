@@ -27,7 +27,7 @@ _VARIED = 16  # distinct values, which cannot all round the same way
 _ENOUGH_FOR_RMS = 64  # elements
 _MOST, _NEARLY_ALL = 0.9, 0.99
 _MAY_TRUNCATE = Caveat("its result may be truncated and not rounded, as its launcher does that")
-_TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
+TOO_SENSITIVE = Caveat("the problem is so ill-conditioned that an all-zero output would pass too")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
             bound = Tensor.of(1.1 * nearest + how.underflow)
             return Expected(values, bound, finding=f"truncated to {how.stored.name}, not rounded")
         expected = bounded(actual, values, allowance.limits, found)
-        notes = [*_notes(how), *([_TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
+        notes = [*_notes(how), *([TOO_SENSITIVE] if found.passed and found.admits_zeros else [])]
         notes += [_MAY_TRUNCATE] if may_truncate else []
         if not found.all_finite and (np.isfinite(exact) & np.isinf(expected.values.numpy())).any():
             notes.append(Caveat(f"its result overflows {how.stored.name}"))

@@ -24,14 +24,15 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILIN
 _EXPORT = re.compile(r"^export ", re.MULTILINE)
 
 
-def document(runs: Runs, *, served: bool, **more: Any) -> str:
+def document(runs: Runs, *, served: bool, needs_widening: bool = False, **more: Any) -> str:
     """`more` is further data for the scripts. Only a served page may make requests."""
     result, script = runs.result, _script()
     charts, charts_hash = _charts()
     told = {"view": commands.view(result), "precision": commands.precision(result)}
+    answer = answer_data(runs, needs_widening)
     data = {
         "served": served,
-        "answer": packing.shown(answer_data(runs)),
+        "answer": packing.shown(answer),
         "commands": packing.shown(told),
         "table": packed_table(runs),
         **more,
@@ -42,7 +43,7 @@ def document(runs: Runs, *, served: bool, **more: Any) -> str:
     )
     return string.Template(_asset("page.html")).substitute(
         policy=f"{policy}; connect-src 'self'" if served else policy,
-        title=html.escape(f"{diff_view.headline(result)}: {safe(result.actual.name)}"),
+        title=html.escape(f"{answer['headline']}: {safe(result.actual.name)}"),
         terminal=html.escape("\n".join(diff_view.diff_lines(result))),
         version=adump.__version__,
         style=_asset("page.css"),

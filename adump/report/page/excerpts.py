@@ -19,12 +19,14 @@ from adump.report.values.beside import Beside
 VALUES_BUDGET, DETAILS_BUDGET = 6_000_000, 2_500_000  # characters of the page
 _ROWS_PER_CHUNK = 100  # details are packed together, and unpacked when one of them is opened
 _MOST_CHUNKS = 200
-_MOST_NOTABLE = 200  # operators with values
 _MOST_IN_FULL = 3  # notable operators whose inputs are held too, and every kind of expected values
 _MOST_TENSORS = 8  # of one operator
 _MOST_RESULTS = 8  # of the run's final ones
 _MOST_PLANES = 3
-_LARGEST_WINDOW, _SMALLEST_WINDOW = 1 << 15, 1 << 6  # elements
+_LARGEST_WINDOW, _SMALLEST_WINDOW = 1 << 15, 1 << 4  # elements
+_LEAST_ENTRY, _SET_ASIDE = 600, 1500  # characters of a smallest window, with its description
+_MOST_SET_ASIDE = 2 / 3  # of the budget, so that the first faults still get large windows
+_PUNCTUATION = 4  # characters of JSON around an entry
 _CHARACTERS_PER_ELEMENT = 30  # about, for float32 beside a float64 reference
 _SHARE = 8  # a tensor gets at most this part of what is left, so that later faults get some
 _MOST_SEARCHED = 1 << 28  # elements; the first tensor is searched whatever its size
@@ -50,50 +52,68 @@ def details_excerpt(runs: Runs) -> dict[str, Any]:
 
 
 def values_excerpt(runs: Runs) -> dict[str, Any]:
-    """By `row|label|against`: a tensor's description and elements, or the error in reading it."""
+    """`values` has, by `row|label|against`, a tensor's description and elements, or the error in
+    reading it. `valuesBudget` is the budget if it kept any tensor out, and else None.
+
+    Room is set aside for a smallest window of each notable operator, before any gets more.
+    """
     found: dict[str, Any] = {}
-    room, searched = VALUES_BUDGET, 0
-    for row, label, against in _wanted(runs):
+    room, searched, is_spent = VALUES_BUDGET, 0, False
+    notable = _notable(runs)
+    owed = set(notable)
+    for row, label, against in _wanted(runs, notable):
         if (key := f"{row}|{label}|{against or ''}") in found:
             continue
-        elements = min(room // _SHARE // _CHARACTERS_PER_ELEMENT, _LARGEST_WINDOW)
-        if elements < _SMALLEST_WINDOW:
-            break
+        is_owed = row in owed
+        owed.discard(row)
+        spare = room - min(len(owed) * _SET_ASIDE, int(VALUES_BUDGET * _MOST_SET_ASIDE))
+        elements = min(spare // _SHARE // _CHARACTERS_PER_ELEMENT, _LARGEST_WINDOW)
+        if room < _SET_ASIDE or (elements < _SMALLEST_WINDOW and not is_owed):
+            is_spent = True
+            continue
         try:
             shown = beside.beside(runs.job.finder, runs.call(row), label, against)
             may_search = not searched or searched + shown.tensor.size <= _MOST_SEARCHED
-            entry = _excerpt(shown, elements, may_search)
+            entry = _excerpt(shown, max(elements, _SMALLEST_WINDOW), may_search)
             searched += shown.tensor.size if entry["planes"] else 0
         except AdumpError as error:
             entry = {"error": packing.shown(str(error))}
-        if (size := len(packing.as_json(entry)) + len(key)) <= room:
+        if (size := len(packing.as_json(entry)) + len(key) + _PUNCTUATION) <= room:
             found[key], room = entry, room - size
-    return found
+        else:
+            is_spent = True
+    return {"values": found, "valuesBudget": VALUES_BUDGET if is_spent else None}
 
 
 def _notable(runs: Runs) -> list[int]:
+    """The first NaN and the final results come before all but the first few faults."""
     result = runs.result
     outputs = sorted(result.outputs, key=lambda found: found.close)[:_MOST_RESULTS]
-    finals = [runs.rows[found.index] for found in outputs if found.index in runs.rows]
+    indices = [found.index for found in result.nonfinite_results[:_MOST_RESULTS]]
+    indices += [found.index for found in result.first_nonfinite] + [o.index for o in outputs]
+    finals = [runs.rows[index] for index in indices if index in runs.rows]
     rows = notable_rows(runs)
     matches = [row for row, op in enumerate(result.ops) if op.verdict is Verdict.MATCH and op.ratio]
     closest = sorted(matches, key=lambda row: -(result.ops[row].ratio or 0))[:_MOST_IN_FULL]
-    return list(dict.fromkeys([*rows[:_MOST_NOTABLE], *finals, *([] if rows else closest)]))
+    return list(dict.fromkeys([*rows[:_MOST_IN_FULL], *finals, *(rows or closest)]))
 
 
-def _wanted(runs: Runs) -> Iterator[Wanted]:
+def _wanted(runs: Runs, notable: list[int]) -> Iterator[Wanted]:
     """The tensors to hold, the most telling first."""
-    notable = _notable(runs)
     finals = {runs.rows.get(found.index) for found in runs.result.outputs}
-    entries = {row: list(tensors_data(runs.call(row)))[:_MOST_TENSORS] for row in notable}
-    for row in notable:
-        for at, entry in enumerate(entries[row]):
+
+    def entries(row: int) -> list[dict[str, Any]]:
+        return list(tensors_data(runs.call(row)))[:_MOST_TENSORS]
+
+    for row in notable[: VALUES_BUDGET // _LEAST_ENTRY]:
+        own = entries(row)
+        for at, entry in enumerate(own):
             if not at or entry.get("finding"):
                 yield row, entry["label"], next(iter(entry["against"]), None)
-        if row in finals and entries[row] and Against.DUMP in entries[row][0]["against"]:
-            yield row, entries[row][0]["label"], Against.DUMP
+        if row in finals and own and Against.DUMP in own[0]["against"]:
+            yield row, own[0]["label"], Against.DUMP
     for row in notable[:_MOST_IN_FULL]:
-        for entry in entries[row]:
+        for entry in entries(row):
             yield from ((row, entry["label"], against) for against in entry["against"] or [None])
     for row in range(len(runs.result.ops)) if len(runs.result.ops) <= _SMALL_RUN else ():
         call = runs.call(row)

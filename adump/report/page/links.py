@@ -18,6 +18,7 @@ class Links(NamedTuple):
     reads: list[list[int]]  # for each input, the rows that wrote it
     train_step: int | None = None
     token: int | None = None
+    backward: bool = False
 
 
 def links_of(runs: Runs) -> list[Links]:
@@ -48,7 +49,7 @@ def _of_rank(runs: Runs, part: RankPart, trace: "_Tracer") -> Iterator[tuple[int
         for use, tensor in results_of(op):
             producers.add(use, trace(tensor))
         if (row := runs.rows.get(index + part.offset)) is not None:
-            yield row, Links(reads, op.train_step, op.token)
+            yield row, Links(reads, op.train_step, op.token, bool(op.context.get("backward")))
 
 
 class _Tracer:

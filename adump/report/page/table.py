@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from adump.analysis.compare.comparison import Comparison
+from adump.analysis.masks import WITHOUT_MASK
 from adump.analysis.verdict.growth import relative_error
 from adump.analysis.verdict.results import Against, OpResult, Verdict
 from adump.report import diff_view, text
 from adump.report.page import packing
+from adump.report.page.figures import figures_of
 from adump.report.page.links import Links, links_of
 from adump.report.page.runs import Runs
 
@@ -49,7 +51,7 @@ def notable_rows(runs: Runs) -> list[int]:
 def _numbers(runs: Runs, links: Sequence[Links]) -> dict[str, Any]:
     """Indices and links count from the operator's own row, so that they repeat and pack well."""
     ops = runs.result.ops
-    comparisons = [_worst(op) for op in ops]
+    comparisons = figures_of(runs)
     errors = [_relative(found) for found in comparisons]
 
     def relative(values: Iterable[int | None]) -> list[int | None]:
@@ -75,9 +77,11 @@ def _numbers(runs: Runs, links: Sequence[Links]) -> dict[str, Any]:
         "step": [op.step for op in ops],
         "trainStep": [own.train_step for own in links],
         "token": [own.token for own in links],
+        "backward": [int(own.backward) for own in links],
         "rank": [op.rank for op in ops],
         "computes": [int(op.computes) for op in ops],
         "holdsNan": [int(any(r.comparison.actual_nan for r in op.results)) for op in ops],
+        "masked": [int(found is not None and WITHOUT_MASK in found.notes) for found in comparisons],
         "ratio": [_rounded(op.ratio) for op in ops],
         "relative": [_rounded(error) for error in errors],
         "cosineGap": [_rounded(None if cosine is None else 1 - cosine) for cosine in cosines],
@@ -89,11 +93,6 @@ def _origin(runs: Runs, op: OpResult) -> int | None:
     if not (op.cause and (origin := op.cause.origin)):
         return None
     return (runs.expected_rows if origin.expected else runs.rows).get(origin.op)
-
-
-def _worst(op: OpResult) -> Comparison | None:
-    comparisons = (result.comparison for result in op.results)
-    return max(comparisons, key=lambda c: (not c.passed, c.ratio or 0), default=None)
 
 
 def _relative(found: Comparison | None) -> float | None:

@@ -12,7 +12,7 @@ import torch
 from adump.builders.torch.schema import Schema, schema_of
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.sensitivity import Nudge
-from adump.kernels.expected import Unchecked
+from adump.kernels.expected import IS_RANDOM, Unchecked
 from adump.kernels.references.aten import catalogue, devices, guards, loading
 from adump.kernels.references.aten.definitions import DEFINITIONS
 from adump.kernels.references.aten.sandbox import Kernels, Sandbox
@@ -79,7 +79,7 @@ class AtenCall(Step):
         if not schema.computes:
             raise Unchecked("it computes nothing")
         if schema.is_random(op.arguments) and op.type not in catalogue.RETURN_THEIR_DRAW:
-            raise Unchecked("it is random")
+            raise Unchecked(IS_RANDOM)
         if not (self.definition or self.is_composite or self.listed):
             raise Unchecked(NOT_LISTED)
         if unknown := op.arguments.keys() - schema.defaults.keys():

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adump.kernels.expected import Expected, Reference, Unchecked
+from adump.kernels.expected import IS_RANDOM, Expected, Reference, Unchecked
 from adump.kernels.references.aten import catalogue
 from adump.model import dtypes
 from adump.model.operator import Operator
@@ -17,7 +17,7 @@ class AtenReference(Reference):
 
     def expect(self, op: Operator) -> Sequence[Expected | None]:
         if op.traits.random and op.type not in catalogue.RETURN_THEIR_DRAW:
-            raise Unchecked("it is random")
+            raise Unchecked(IS_RANDOM)
         need_torch()
         from adump.kernels.references.aten.expectations import expectations
 
@@ -31,7 +31,7 @@ class AtenReference(Reference):
 
     def evaluate(self, op: Operator, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         if op.traits.random and op.type not in catalogue.RETURN_THEIR_DRAW:
-            raise Unchecked("it is random")
+            raise Unchecked(IS_RANDOM)
         if "rms_norm" in op.type and op.arguments.get("eps", 0) is None and op.inputs:
             # This default follows the recorded type; see `loading.defaults_by_type`.
             kind = "float64" if op.inputs[0].dtype_name == "float64" else "float32"

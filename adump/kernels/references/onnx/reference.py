@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from adump.kernels.expected import Expected, Reference, Unchecked
+from adump.kernels.expected import IS_RANDOM, Expected, Reference, Unchecked
 from adump.kernels.references.inputs import widened
 from adump.kernels.references.onnx import catalogue
 from adump.kernels.references.onnx import node as onnx_node
@@ -125,6 +125,6 @@ def _refuse(op: Operator, node: onnx_node.OnnxNode) -> None:
         raise Unchecked(f"its tensors have {elements:,} elements, past the limit of 2^28")
     mode = node.inputs[2] if op.type == "Dropout" and len(node.inputs) > 2 else None
     if op.type in RANDOM or (isinstance(mode, int) and op.inputs[mode].numpy().any()):
-        raise Unchecked("it is random")
+        raise Unchecked(IS_RANDOM)
     if op.type == "ImageDecoder":
         raise Unchecked("its reference would hand the dump's bytes to an image library")

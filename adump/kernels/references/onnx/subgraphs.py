@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from adump.kernels.bounds.tolerances import typical_magnitude
-from adump.kernels.expected import Expected, Unchecked, operator_precision
+from adump.kernels.expected import IS_RANDOM, Expected, Unchecked, operator_precision
 from adump.kernels.references.inputs import widened
 from adump.model import dtypes
 from adump.model.operator import Operator
@@ -18,7 +18,7 @@ _UNITS_PER_NODE = 4
 def as_unrolled(op: Operator) -> list[Expected | None]:
     """Those nodes have verdicts of their own. This judges the choosing, repeating and stacking."""
     if op.traits.random:
-        raise Unchecked("it is random")
+        raise Unchecked(IS_RANDOM)
     family = op.family() if op.family else [op]
     unit = max((found.unit for found in map(operator_precision, family) if found), default=0)
     unrolled = {t.name.removesuffix(" unrolled"): t for t in op.workspaces if t.has_data}

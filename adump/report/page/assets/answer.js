@@ -2,7 +2,7 @@
 import { link } from "./address.js";
 import { badge, byId, command, fields, fill, grid, h, prose } from "./dom.js";
 import { count } from "./numbers.js";
-import { opening } from "./op-links.js";
+import { nanBadge, opening } from "./op-links.js";
 import { numberOf, ops, page } from "./run.js";
 
 const LONGEST_TITLE = 140; // characters; a longer opening is set as a paragraph
@@ -16,19 +16,20 @@ const VERDICT_OF_STATE = {
 export function drawAnswer() {
   const { answer } = page;
   const [first, ...later] = answer.faults;
-  const kind = answer.nonfinite.at(-1)?.kind;
-  const word = answer.headline === "PASS" && kind ? `PASS, but with ${kind}` : answer.headline;
-  const needsWidening = page.ranking?.modules.some(({ cells }) => cells[0]);
-  byId("answer").className = needsWidening && answer.tone === "good" ? "doubtful" : answer.tone;
+  byId("answer").className = answer.tone;
   fill(
     byId("answer"),
     h(
       answer.opening.length > LONGEST_TITLE ? "h1.long" : "h1",
-      h("span.headline", word),
+      h("span.headline", answer.headline),
       " ",
       prose(answer.opening || first?.title || ""),
     ),
-    fields([...answer.partings, ...answer.nonfinite.map(nonfiniteField)]),
+    fields([
+      answer.doubts.length > 0 && ["why amber", answer.doubts.join("; ")],
+      ...answer.partings,
+      ...answer.nonfinite.map(nonfiniteField),
+    ]),
     first && h("section.finding", answer.opening && h("h2", faultTitle(first)), faultBody(first)),
     later.map((fault) => h("details.finding", h("summary", faultTitle(fault)), faultBody(fault))),
     answer.moreFaults > 0 &&
@@ -62,7 +63,10 @@ function outputsPart({ outputs, outputCount }) {
   if (!outputs.length) return null;
   const name = ({ row, name }) =>
     row === null ? prose(name) : link(opening(row, { against: "dump" }), {}, prose(name));
-  const state = ({ state }) => h(`span.badge.${VERDICT_OF_STATE[state] ?? "match"}`, state);
+  const state = ({ state, holds }) => [
+    h(`span.badge.${VERDICT_OF_STATE[state] ?? "match"}`, state),
+    holds && [" ", nanBadge(holds)],
+  ];
   const columns = [
     { title: "state", cell: state },
     { title: "result", cell: name },

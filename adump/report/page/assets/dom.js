@@ -94,7 +94,7 @@ export function button(id, text, onclick, disabled = false) {
 
 /**
  * A table that becomes a list of cards on a narrow screen. A column has a `title`, a `cell`
- * function, and may have a `kind` ("number" or "wide") and a `header` element with `attributes`.
+ * function, and may have a `kind` ("number", "wide" or "remark") and a `header` element with `attributes`.
  */
 export function grid(columns, items, rowAttributes = () => ({})) {
   const kind = (column) => (column.kind ? `.${column.kind}` : "");

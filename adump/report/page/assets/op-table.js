@@ -16,6 +16,14 @@ const ORDERS = [
   ["added", "added error, largest first"],
 ];
 
+const BRIEFLY_AGAINST = {
+  reference: "reference",
+  dump: "other run",
+  region: "other run in float64",
+  poison: "poison",
+  optimised: "unoptimised",
+};
+
 export function startTable() {
   watch([...FILTER_KEYS, "sort", "page"], drawTable);
 }
@@ -73,7 +81,13 @@ function tableColumns() {
     sortable("ratio", "error / bound", (row) => figure(ops.ratio[row])),
     sortable("relative", "relative error", (row) => figure(ops.relative[row])),
     sortable("cosineGap", "cosine", (row) => cosine(ops.cosineGap[row])),
+    { title: "against", kind: "remark", cell: againstCell },
   ];
+}
+
+function againstCell(row) {
+  if (ops.ratio[row] === null && ops.relative[row] === null) return "";
+  return [BRIEFLY_AGAINST[ops.against[row]], ops.masked[row] > 0 && " (mask left out)"];
 }
 
 function sortable(key, title, cell) {

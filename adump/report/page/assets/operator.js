@@ -4,8 +4,8 @@ import { button, byId, command, fields, fill, h, notice, prose } from "./dom.js"
 import { cosine, figure } from "./numbers.js";
 import { opening, opLink, opLinks, verdictBadge } from "./op-links.js";
 import {
-  againstWords,
   childrenOf,
+  measuredAgainst,
   numberOf,
   ops,
   page,
@@ -15,7 +15,7 @@ import {
 } from "./run.js";
 import { listedRows, PARTS } from "./selection.js";
 import { sidesSection } from "./sides.js";
-import { detailsOf } from "./source.js";
+import { detailsOf, heldTensors } from "./source.js";
 import { restNotice } from "./tensor-notes.js";
 import { showTensors, startTensorView, valuesSection } from "./tensor-view.js";
 
@@ -80,12 +80,12 @@ async function drawOperator(dialog) {
     ),
     found instanceof Error && notice(prose(found.message)),
     found === null &&
-      restNotice("This run is too large for the file to hold this operator's record and values."),
+      restNotice("This run is too large for the file to hold this operator's record."),
     details?.sides && sidesSection(details.sides),
     valuesSection,
     details && recordSection(details),
   );
-  showTensors(row, details?.tensors);
+  showTensors(row, details?.tensors ?? heldTensors(row));
 }
 
 function stepButtons(row) {
@@ -118,7 +118,7 @@ function figuresField(row) {
     ["relative error", figure(ops.relative[row])],
     ["cosine", cosine(ops.cosineGap[row])],
   ].filter(([, text]) => text);
-  const against = ops.against[row] && `, against ${againstWords(ops.against[row])}`;
+  const against = ops.against[row] && `, against ${measuredAgainst(row)}`;
   return (
     figures.length > 0 && ["figures", figures.map((pair) => pair.join(" ")).join(", ") + against]
   );

@@ -58,6 +58,10 @@ const AGAINST_WORDS = {
 
 export const againstWords = (against) => AGAINST_WORDS[against];
 
+/** What an operator's figures are against. */
+export const measuredAgainst = (row) =>
+  againstWords(ops.against[row]) + (ops.masked[row] ? ", without its mask" : "");
+
 /** A path's steps, each with the separator before it. A number stays with its name: "layers.3". */
 export const stepsOf = (path) =>
   path.match(/[./]*(?:\d+(?=$|[./])|[^./]+(?:[./]\d+(?=$|[./]))?)/g) ?? [];

@@ -25,6 +25,19 @@ export async function detailsOf(row) {
   return chunk ? (await unpackJson(chunk))[row % rowsPerChunk] : null;
 }
 
+/** What the file holds values of, for an operator whose details it lacks. */
+export function heldTensors(row) {
+  const found = new Map();
+  for (const [key, { dtype, shape }] of Object.entries(page.values ?? {})) {
+    const [, owner, label, against] = /^(\d+)\|(.*)\|(\w*)$/s.exec(key);
+    if (Number(owner) !== row) continue;
+    const signature = dtype && `${dtype} [${shape.join(", ")}]`;
+    if (!found.has(label)) found.set(label, { label, signature, against: [] });
+    if (against) found.get(label).against.push(against);
+  }
+  return [...found.values()];
+}
+
 export const holdsTensor = (row, label, against) =>
   page.served || `${row}|${label}|${against}` in page.values;
 

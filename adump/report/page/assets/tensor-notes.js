@@ -16,8 +16,9 @@ export function missingNotice(entry, error) {
   if ("noData" in entry)
     return notice(prose(`The dump holds no values of ${entry.label}. ${entry.noData}`));
   if (error) return notice(prose(error.message));
+  const spent = page.valuesBudget ? `, and those filled its ${page.valuesBudget / 1e6} MB` : "";
   return restNotice(
-    `This file does not hold ${entry.label}: it keeps up to ${page.valuesBudget / 1e6} MB of values, around the faults first.`,
+    `This file does not hold ${entry.label}. It keeps values around the faults, the first NaN and the final outputs${spent}.`,
   );
 }
 
