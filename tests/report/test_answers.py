@@ -2,17 +2,19 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import adump
 from adump.model.records import DeviceInfo, ExceptionInfo
 from adump.report.html import write_report
 from tests.support import browser as browsing
 from tests.support.dumps import normal
-from tests.support.page import element, visit
+from tests.support.page import column, element, visit
 from tests.support.stack import operator
 
 X, W = normal(0, 4, 6), normal(1, 6, 5)
@@ -66,6 +68,8 @@ def test_a_pass_with_nan_or_with_unchecked_operators_is_not_green(page_of):
     page = page_of(dump(doubled, operator("Unknown", "odd", [X], [X + 1])))
     assert page.get_attribute("#answer", "class") == "doubtful"
     assert "1: no reference (1 Unknown)" in page.inner_text("#answer")
+    assert page.title() == "PASS, but with doubts: run.h5"
+    assert page.inner_text("#answer dd >> nth=0") == "1 computing operator went unchecked"
 
     page = page_of(dump(doubled, operator("Log", "log", [X], [logs])))
     assert page.get_attribute("#answer", "class") == "doubtful"
@@ -108,3 +112,39 @@ def test_regions_that_differ_stand_side_by_side_with_their_evaluated_values(page
     )
     cells = page.locator("#sides .sides > div").all_inner_texts()
     assert [cell.split()[0] for cell in cells] == ["Triple", "Neg", "nothing", "Double"]
+
+
+def test_masks_hide_nothing_and_a_training_is_charted_by_its_steps(page_of):
+    """One page, since the chart library takes a moment to load."""
+
+    def run(wrong):
+        scores, huge = (np.where(np.tri(4, 6), X, mask) for mask in (-np.inf, -1e9))
+        scores[3, 0] = np.nan
+        if wrong:
+            scores[0, 4], huge[np.tri(4, 6) > 0] = np.nan, 1.5 * X[np.tri(4, 6) > 0]
+        ops = [operator("Scores", "scores", [], [scores]), operator("Huge", "huge", [], [huge])]
+        for at in range(58):
+            context = {"backward": 10 <= (at + 2) % 30 < 25}
+            ops.append(operator("Op", f"op{at}", [], [X + at], context=context))
+        return dump(*(replace(op, train_step=at // 30) for at, op in enumerate(ops)))
+
+    page = page_of(run(True), run(False))
+    assert page.locator("#outputs .badge.nonfinite").all_text_contents() == ["NaN"]
+    visit(page, find="huge")
+    assert column(page, "relative error") == ["0.5"]
+    assert column(page, "against") == ["other run (mask left out)"]
+
+    visit(page)
+    expect(page.locator("#error-chart .xtick")).to_have_text(["forward", "backward", "update"] * 2)
+    shapes = page.eval_on_selector("#error-chart", "chart => chart.layout.shapes")
+    assert [shape["x0"] for shape in shapes if shape.get("name") == "boundary"] == [29.5]
+
+    visit(page, op=0)
+    element(page, (0, 4))
+    colours = page.eval_on_selector(
+        "#map",
+        """map => [[0, 4], [3, 0], [0, 5]].map(([y, x]) =>
+            map.data.find(layer => layer.z[y][x] !== null).colorscale[0][1])""",
+    )
+    assert len(set(colours)) == 3
+    assert page.inner_text("#values .key >> nth=0") == "wrong NaN or infinity"

@@ -8,7 +8,8 @@ import pytest
 from adump.analysis.compare.comparison import element_check
 from adump.analysis.compare.tolerance import Override
 from adump.analysis.verdict.results import Against
-from adump.model.blocks import box_shape, whole
+from adump.model.blocks import box_shape, c_strides, whole
+from adump.model.sources import StridedSource
 from adump.model.tensor import Tensor
 from adump.report.values import cells
 from adump.report.values.beside import Beside
@@ -58,3 +59,30 @@ def test_one_bad_element_in_30_million_stays_visible():
     shown = beside(Tensor("float32", shape, actual), np.broadcast_to(np.float32(1), shape))
     found = cells.worst_elements(shown, whole(shape), cells.planes(shape)[:1])
     assert found["index"][found["outside"]].tolist() == [np.ravel_multi_index(at, shape)]
+
+
+@pytest.mark.parametrize("judged", [True, False])
+def test_a_mask_hides_nothing_in_a_cell(judged):
+    expected = np.full(4 * cells.COLUMNS, -np.inf, "f4")
+    expected[[2, 5]] = np.nan, 1
+    got = expected.copy()
+    got[5] += 1e-6
+    tensor = Tensor.of(got)
+    check = element_check(tensor, Tensor.of(expected)) if judged else None
+    shown = Beside(tensor, ("x",), Against.DUMP if judged else None, check)
+    found = cells.worst_elements(shown, whole(got.shape), cells.planes(got.shape))
+    assert found["index"][:2].tolist() == ([2, 5] if judged else [2, 4])
+
+
+def test_a_column_is_not_read_row_by_row():
+    data, reads = normal(0, 3, 700, 600), []
+
+    def read(start, stop):
+        reads.append(stop - start)
+        return bytearray(data.reshape(-1).view("u1")[start:stop])
+
+    source = StridedSource(read, "float32", c_strides(data.shape))
+    box = slice(0, 3), slice(5, 700), slice(9, 11)
+    assert np.array_equal(source(box), data[box])
+    assert len(reads) == 6
+    assert max(reads) <= 1 << 20

@@ -54,7 +54,8 @@ def test_an_element_is_read_by_index_by_hovering_and_by_clicking(page):
 
     page.fill("#element-index", "2, 0, 0")
     page.press("#element-index", "Enter")
-    assert "to [1, 2, 7]" in page.eval_on_selector("#element-index", "box => box.validationMessage")
+    assert "to [1, 2, 7]" in page.inner_text("#element .problem")
+    assert page.locator("#element output:visible, #element .badge:visible").count() == 0
 
 
 def test_axes_and_slice_are_chosen_and_a_drag_zooms(page):
@@ -109,6 +110,10 @@ def test_the_error_is_followed_through_the_tree_and_the_links(page):
     added = np.linalg.norm(GOT - EXPECTED) / np.linalg.norm(EXPECTED)
     assert node("model.layers.10") == ["fault", f"{added:.2g}"]
     assert [node(f"model.layers.{n}") for n in (1, 11)] == [["match", "0"], ["inherited", "0"]]
+    visit(page, rank=1)
+    lines = [line.split() for line in page.locator("#tree .node").all_inner_texts()[1:3]]
+    assert [line[:3] for line in lines] == [["whole", "run", "failed"], ["rank", "1", "match"]]
+    page.click("#whole-run")
     page.click("[id='module-model.layers.11']")
     page.click("#table tbody tr >> nth=0")
     expect(page.locator("#operator-title")).to_contain_text("op 46")
@@ -133,6 +138,7 @@ def test_the_chart_names_the_layers_follows_the_filter_and_opens_an_operator(pag
         "layers.1",
         "layers.2",
     ]
+    assert page.locator("#error-chart .annotation").all_text_contents() == ["step 0", "step 1"]
     page.mouse.click(*point_position(page, "fault"))
     expect(page.locator("#operator-title")).to_contain_text(f"op {stack.FAULT}")
 
@@ -154,6 +160,7 @@ def test_the_table_starts_at_what_matters_and_is_filtered_and_sorted(page):
     assert sorted(shown(3)) == [21, 45, 47]
     page.click("#filter-inherited")
     assert shown(2) == [45, 47]
+    assert column(page, "against") == ["other run"] * 2
     orders = {"ratio": "error / bound", "relative": "relative error", "cosineGap": "cosine"}
     for sort, title in orders.items():
         visit(page, index="43-48")
@@ -205,6 +212,7 @@ def test_every_view_is_readable_at_390_pixels_in_both_themes(page):
     page.set_viewport_size({"width": 390, "height": 800})
     views = {"#error-chart .point": {}, "#ranking table": {"view": "precision", "limit": 1}}
     views["#map image"] = {"op": stack.LARGE_FAULT}
+    views["#sides mark"] = {"op": stack.MARKUP_FAULT}
     for ready, state in views.items():
         visit(page, **state)
         page.wait_for_selector(ready)

@@ -120,7 +120,7 @@ def beside(finder: FactFinder, call: Call, label: str, against: Against | None) 
         found = _check(finder, call, label, against)
     if isinstance(found, str):
         assert tensor is not None
-        shown = Beside(tensor, _axes(call.op, tensor), note=found)
+        shown = Beside(tensor, _axes(call.op, tensor), note=(found + _order(tensor, None)).strip())
     else:
         worst = judged.comparison.worst if judged and against is decided else None
         lost = call.result and call.result.against is Against.REGION and not _has_region(call)
@@ -129,7 +129,7 @@ def beside(finder: FactFinder, call: Call, label: str, against: Against | None) 
             _axes(call.op, found.actual, found.expected),
             against,
             found,
-            note=(_NOT_KEPT if lost else "") + _rule(found, against),
+            note=(_NOT_KEPT if lost else "") + _rule(found, against) + _order(tensor, against),
             worst=worst.index if worst else None,
         )
     if not shown.tensor.size:
@@ -182,6 +182,27 @@ def _rule(check: ElementCheck, against: Against | None) -> str:
     if check.tolerance.steps:
         return f"{source} The bound is one step of {check.tolerance.steps}."
     return f"{source} The bound is {rtol:.3g} * |expected| + {atol:.3g}."
+
+
+def _order(tensor: Tensor | None, against: Against | None) -> str:
+    """A product reads a transposed view of its weight, so say which of the two is shown."""
+    if tensor is None or tensor.type is not TensorType.INPUT:
+        return ""
+    if tensor.order == tuple(range(len(tensor.shape))):
+        return ""
+    name, read = tensor.variable or tensor.label, list(tensor.shape)
+    stored = [tensor.shape[axis] for axis in tensor.order]
+    if against is Against.REGION:
+        return (
+            f" The map and the indices are of {name} as it is stored, {stored}; "
+            f"the operator reads it transposed, as {read}."
+        )
+    if tensor.variable:
+        return (
+            f" The map and the indices are of the transposed view that the operator reads, {read}; "
+            f"{name} is stored as {stored}."
+        )
+    return ""
 
 
 def _axes(op: Operator, *tensors: Tensor) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from adump.model.dtypes import Array
 from adump.report.values.beside import Beside, Block
 
 ROWS, COLUMNS = 64, 128
+_INFINITY_BITS = 0x7F80_0000  # of a float32
 
 Elements = dict[str, Array]  # `index` is flat and in C order; the rest are the fields of `Block`
 
@@ -80,7 +81,8 @@ def _keys(shown: Beside, block: Block) -> Array:
     """Numbers whose maximum is the worst element's, and tells its place in the block.
 
     From the top: a bit for being outside the bound, the size as a float32, and the place,
-    inverted so that the first of equals wins. NaN and infinity are larger than any size.
+    inverted so that the first of equals wins. NaN is larger than +inf, and that than any size.
+    So is -inf, unless it is as expected: a mask must not hide the errors beside it.
     """
     with np.errstate(all="ignore"):
         if block.error is None or block.bound is None:
@@ -90,9 +92,13 @@ def _keys(shown: Beside, block: Block) -> Array:
             if shown.check and not shown.check.exact:
                 size = np.divide(block.error, block.bound).astype(np.float32)
                 size[np.isnan(size)] = 0
-        if dtypes.is_floating(shown.tensor.dtype_name):
-            size[~np.isfinite(block.got)] = np.inf
-    bits = np.abs(size).view(np.uint32) | (block.outside.astype(np.uint32) << np.uint32(31))
+        bits = np.abs(size).view(np.uint32)
+        if dtypes.is_floating(shown.tensor.dtype_name) and not np.isfinite(block.got).all():
+            is_mask = block.got == -np.inf
+            bits[np.isinf(block.got) & ~is_mask] = _INFINITY_BITS + 2
+            bits[np.isnan(block.got)] = _INFINITY_BITS + 3
+            bits[is_mask & (block.outside | (block.error is None))] = _INFINITY_BITS + 1
+    bits |= block.outside.astype(np.uint32) << np.uint32(31)
     keys: Array = bits.astype(np.uint64) << np.uint64(32)
     return keys | _places(bits.size).reshape(bits.shape)
 

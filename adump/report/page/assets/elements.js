@@ -22,9 +22,7 @@ export class Elements {
       const [error, bound] = [columns.error?.[at], columns.bound?.[at]];
       const quotient = error / bound;
       const ratio = Number.isNaN(quotient) ? (outside ? Infinity : 0) : quotient;
-      const nonfinite = [got]
-        .flat()
-        .some((part) => typeof part === "number" && !Number.isFinite(part));
+      const isExpectedMask = got === -Infinity && error !== undefined && !outside;
       const size = error === undefined ? magnitude(got) : exact ? error : ratio;
       return {
         flat,
@@ -35,7 +33,7 @@ export class Elements {
         bound,
         ratio,
         outside,
-        nonfinite,
+        oddness: isExpectedMask ? 0 : oddnessOf(got),
         size,
       };
     });
@@ -82,8 +80,15 @@ export class Elements {
   }
 }
 
+/** 0 for a finite value, and then rising: -inf, any other infinity, NaN. As in cells.py. */
+export function oddnessOf(value) {
+  const parts = [value].flat().filter((part) => typeof part === "number");
+  if (parts.every(Number.isFinite)) return 0;
+  return parts.some(Number.isNaN) ? 3 : value === -Infinity ? 1 : 2;
+}
+
 export const magnitude = (value) =>
   Array.isArray(value) ? Math.hypot(...value) : Math.abs(Number(value));
 
 export const worstFirst = (a, b) =>
-  b.outside - a.outside || b.nonfinite - a.nonfinite || b.size - a.size || a.flat - b.flat;
+  b.outside - a.outside || b.oddness - a.oddness || b.size - a.size || a.flat - b.flat;

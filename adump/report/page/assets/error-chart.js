@@ -4,12 +4,13 @@ import { chart, chartText, colour, draggedRange, shortened } from "./charts.js";
 import { byId, fill, h, labelled, menu } from "./dom.js";
 import { figure, INFINITE } from "./numbers.js";
 import { opening } from "./op-links.js";
-import { againstWords, isIdle, numberOf, ops, page } from "./run.js";
+import { isIdle, measuredAgainst, numberOf, ops, page } from "./run.js";
 import { FIGURES, FILTER_KEYS, filteredRows } from "./selection.js";
-import { layerTicks } from "./ticks.js";
+import { runTicks } from "./ticks.js";
 
 const MOST_POINTS = 1000; // of one verdict; beyond that, the worst stands for its neighbours
 const TICK_SPACING = 26; // pixels
+const LETTER_WIDTH = 7; // pixels, about
 const SYMBOLS = {
   failed: "square",
   fault: "x",
@@ -116,12 +117,14 @@ function errorFigure(rows, key, width) {
       marker: { color: colour(verdict), symbol: SYMBOLS[verdict], size },
     };
   };
-  const names = layerTicks(rows, Math.max(Math.floor((width - 90) / TICK_SPACING), 2));
+  const { names, parts } = runTicks(rows, Math.max(Math.floor((width - 90) / TICK_SPACING), 2));
   const dashes = (name) => ({
     type: "line",
     line: { color: colour(name), width: 1, dash: "dash" },
   });
   const margin = Math.max(rows.length / 60, 0.5);
+  const titles = partTitles(parts, rows.length, width - 90);
+  const headroom = titles.length ? (range[1] - range[0]) / 12 : 0;
   const layout = {
     height: 350,
     margin: { l: 80, r: 12, t: 8, b: 8 },
@@ -142,8 +145,20 @@ function errorFigure(rows, key, width) {
       tickangle: -40,
       ticklabeloverflow: "allow",
     },
-    yaxis: { range, tickvals: [...ticks.keys()], ticktext: [...ticks.values()], fixedrange: true },
+    yaxis: { range: [range[0], range[1] + headroom], tickvals: [...ticks.keys()], ticktext: [...ticks.values()], fixedrange: true },
     shapes: [
+      ...parts
+        .filter(({ at }) => at > 0)
+        .map(({ at }) => ({
+          type: "line",
+          name: "boundary",
+          line: { color: colour("edge"), width: 1.5 },
+          yref: "paper",
+          x0: at - 0.5,
+          x1: at - 0.5,
+          y0: 0,
+          y1: 1,
+        })),
       ...(key === "ratio"
         ? [{ ...dashes("muted"), xref: "paper", x0: 0, x1: 1, y0: 0, y1: 0 }]
         : []),
@@ -156,15 +171,12 @@ function errorFigure(rows, key, width) {
         y1: 1,
       })),
     ],
-    annotations: firstNonfinite.map(({ row, kind }, at) => ({
-      text: `first ${kind}`,
-      x: rows.indexOf(row),
-      y: 1 - at / 10,
-      yref: "paper",
-      xanchor: "left",
-      yanchor: "top",
-      showarrow: false,
-    })),
+    annotations: [
+      ...titles.map(({ name, at }) => chartLabel(name, at - 0.5, 0)),
+      ...firstNonfinite.map(({ row, kind }, line) =>
+        chartLabel(`first ${kind}`, rows.indexOf(row), line + (titles.length > 0)),
+      ),
+    ],
   };
   return {
     traces: Object.keys(SYMBOLS)
@@ -175,8 +187,29 @@ function errorFigure(rows, key, width) {
   };
 }
 
+/** The parts whose names have room before the next name, and before the chart ends. */
+function partTitles(parts, count, width) {
+  let free = 0;
+  return parts.filter(({ name, at }) => {
+    const end = at + ((name.length + 1) * LETTER_WIDTH * count) / width;
+    if (!name || at < free || end > count) return false;
+    free = end;
+    return true;
+  });
+}
+
+const chartLabel = (text, x, line) => ({
+  text,
+  x,
+  y: 1 - line / 10,
+  yref: "paper",
+  xanchor: "left",
+  yanchor: "top",
+  showarrow: false,
+});
+
 function pointText(row, key, width) {
-  const against = ops.against[row] && ` against ${againstWords(ops.against[row])}`;
+  const against = ops.against[row] && ` against ${measuredAgainst(row)}`;
   const lines = [
     `${numberOf(row)}: ${ops.verdict[row]}`,
     shortened(ops.name[row], Math.floor(width / 10)),

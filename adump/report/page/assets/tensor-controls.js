@@ -93,8 +93,10 @@ function checkedBox(attributes, apply) {
   const onchange = () => {
     input.setCustomValidity(apply(input.value) ?? "");
     input.setAttribute("aria-invalid", !input.reportValidity());
+    problem.textContent = input.validationMessage;
   };
   const oninput = () => input.setCustomValidity("");
+  const problem = h("span.problem", { role: "alert" });
   const input = h("input", {
     autocomplete: "off",
     spellcheck: "false",
@@ -102,7 +104,7 @@ function checkedBox(attributes, apply) {
     oninput,
     ...attributes,
   });
-  return input;
+  return [input, problem];
 }
 
 /** One for each axis that has a choice. The up and down keys step through that axis. */

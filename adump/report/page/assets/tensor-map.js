@@ -2,18 +2,40 @@
 import { chartText, colour, shortened } from "./charts.js";
 import { channels, inkOn, shadeAt } from "./colourings.js";
 import { h } from "./dom.js";
+import { oddnessOf } from "./elements.js";
 import { figure } from "./numbers.js";
 import { elementFields, indexText, standing } from "./readout.js";
 
 const ROOM_FOR_A_NUMBER = [64, 20]; // pixels
+
+/** What is not finite stands off the scale: by its colour, what it means in this tensor. */
+const oddWords = ({ hasExpected }) =>
+  hasExpected
+    ? {
+        nonfinite: "wrong NaN or infinity",
+        "map-agreed": "NaN or +inf, as expected",
+        "map-mask": "-inf, as expected",
+      }
+    : { nonfinite: "NaN or +inf", "map-mask": "-inf" };
+
+/** Null for a finite value, which has its place on the scale. */
+function oddColourOf(element, { hasExpected }, { side = "got" }) {
+  if (!oddnessOf(element[side])) return null;
+  if (element.outside) return "nonfinite";
+  return element[side] === -Infinity ? "map-mask" : hasExpected ? "map-agreed" : "nonfinite";
+}
+
+function oddColoursIn({ tensor, cells, colouring }) {
+  const colours = cells.rows.flat().map((one) => one && oddColourOf(one, tensor, colouring));
+  return Object.keys(oddWords(tensor)).filter((name) => colours.includes(name));
+}
 
 /** `view` has the `tensor`, `plane`, `cells`, `colouring` and the `chosen` index. */
 export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
   const { rows, down, across } = cells;
   const paint = colouring.paint(rows.flat().filter((element) => element));
   const each = (get) => rows.map((row) => row.map((element) => element && get(element)));
-  const isOdd = (element) =>
-    colouring.side === "expected" ? !Number.isFinite(paint.value(element)) : element.nonfinite;
+  const oddColour = (element) => oddColourOf(element, tensor, colouring);
   const height = Math.min(Math.max(down.count * 28, 70), 330);
   const hasRoom =
     (width - 70) / across.count >= ROOM_FOR_A_NUMBER[0] &&
@@ -38,20 +60,20 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
     {
       ...layer,
       ...texts,
-      z: each((element) => (isOdd(element) ? null : paint.level(element))),
+      z: each((element) => (oddColour(element) ? null : paint.level(element))),
       colorscale: paint.scale,
     },
   ];
-  if (rows.some((row) => row.some((element) => element && isOdd(element)))) {
-    const colorscale = [0, 1].map((end) => [end, colour("nonfinite")]);
+  for (const name of oddColoursIn({ tensor, cells, colouring })) {
+    const colorscale = [0, 1].map((end) => [end, colour(name)]);
     traces.push({
       ...layer,
       ...texts,
-      z: each((element) => (isOdd(element) ? 1 : null)),
+      z: each((element) => (oddColour(element) === name ? 1 : null)),
       colorscale,
     });
   }
-  if (hasRoom) traces.push(cellNumbers(cells, paint, isOdd, colouring.side));
+  if (hasRoom) traces.push(cellNumbers(cells, paint, oddColour, colouring.side));
   const axis = (number, { edges }, room) => ({
     title: {
       text: number === null ? "" : chartText(shortened(tensor.axes[number], 30)),
@@ -81,19 +103,21 @@ export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
 }
 
 /** Each cell's figure, in black or white: whichever stands out more from its colour. */
-function cellNumbers({ rows, down, across }, paint, isOdd, side = "got") {
+function cellNumbers({ rows, down, across }, paint, oddColour, side = "got") {
   const middle = ({ edges }, at) => (edges[at] + edges[at + 1]) / 2;
   const places = rows
     .flatMap((row, y) => row.map((element, x) => ({ element, x, y })))
     .filter(({ element }) => element);
   const text = (element) =>
     figure(
-      isOdd(element)
+      oddColour(element)
         ? [element[side]].flat().find((part) => !Number.isFinite(part))
         : paint.value(element),
     );
   const shade = (element) =>
-    isOdd(element) ? channels(colour("nonfinite")) : shadeAt(paint.scale, paint.level(element));
+    oddColour(element)
+      ? channels(colour(oddColour(element)))
+      : shadeAt(paint.scale, paint.level(element));
   return {
     type: "scatter",
     mode: "text",
@@ -136,7 +160,8 @@ function tooltip(element, tensor) {
   return [`${indexText(element.index)} ${standing(element, tensor)}`, ...lines].join("<br>");
 }
 
-export function mapLegend({ cells, colouring }, isComplete) {
+export function mapLegend(view, isComplete) {
+  const { tensor, cells, colouring } = view;
   const elements = cells.rows.flat().filter((element) => element);
   const { scale, marks } = colouring.paint(elements);
   const stops = scale.map(([place, shade]) => `${shade} ${100 * place}%`).join(", ");
@@ -151,7 +176,7 @@ export function mapLegend({ cells, colouring }, isComplete) {
         marks.map((mark) => h("span", mark)),
       ),
     ),
-    elements.some((element) => element.nonfinite) && swatch("nonfinite", "NaN or infinite"),
+    oddColoursIn(view).map((name) => swatch(name, oddWords(tensor)[name])),
     !isComplete && swatch("map-missing", "not in this file"),
   ];
 }

@@ -126,7 +126,7 @@ async function drawValues() {
     fill(slicers, axisMenus(found), sliceBoxes(found));
     fill(
       underMap,
-      h("div.controls", mapLegend(found, found.complete), h("span.push"), zoomButtons(found)),
+      h("div.controls", mapLegend(found, found.complete), h("span.together", zoomButtons(found))),
       elementPart(found),
       coverage(found),
       worstPart(found),

@@ -1,10 +1,10 @@
 // The tree of modules, with each one's worst verdict and the most error that it added.
-import { link, state, watch } from "./address.js";
+import { cleared, link, state, watch } from "./address.js";
 import { badge, button, byId, fill, h, prose } from "./dom.js";
 import { count, figure, plural } from "./numbers.js";
 import { nanBadge } from "./op-links.js";
-import { isIdle, ops, stepsOf, VERDICTS } from "./run.js";
-import { filteredRows, PART_KEYS } from "./selection.js";
+import { allRows, isIdle, ops, stepsOf, VERDICTS } from "./run.js";
+import { filteredRows, PART_KEYS, PARTS } from "./selection.js";
 
 const CHILDREN_AT_A_TIME = 100;
 const NO_VERDICT = VERDICTS.length;
@@ -22,7 +22,7 @@ function addTo(node, { size, worst, added, holdsNan }) {
   if (added !== null) node.added = Math.max(node.added ?? 0, added);
 }
 
-function builtTree(rows) {
+function builtTree(rows, name) {
   const totals = new Map();
   for (const row of rows) {
     if (!totals.has(ops.module[row])) totals.set(ops.module[row], noTotal());
@@ -34,7 +34,7 @@ function builtTree(rows) {
       holdsNan: ops.holdsNan[row] > 0,
     });
   }
-  const root = newNode("", "whole run");
+  const root = newNode("", name);
   for (const [path, total] of totals) {
     let node = root;
     addTo(root, total);
@@ -67,12 +67,12 @@ export function startTree() {
       h("span", "worst"),
       h("span.number", "added error"),
     );
-    fill(byId("tree"), head, h("ul", treeItem(root, draw)));
+    fill(byId("tree"), head, chosenParts() && wholeRunLine(), h("ul", treeItem(root, draw)));
   };
   unfolded.set("", CHILDREN_AT_A_TIME);
   if (ops.notable.length) unfoldTo(ops.module[ops.notable[0]]);
   watch(PART_KEYS, () => {
-    root = builtTree(filteredRows(PART_KEYS));
+    root = builtTree(filteredRows(PART_KEYS), chosenParts() || "whole run");
     if (!ops.notable.length) unfoldTo(`${largestBranch(root).path}.any`);
     draw();
   });
@@ -81,6 +81,32 @@ export function startTree() {
     draw();
   });
 }
+
+/** Such as "step 1, rank 0". The tree holds only those. */
+const chosenParts = () =>
+  PARTS.filter(({ key }) => state[key]?.trim())
+    .map(({ key, title }) => `${title.toLowerCase()} ${state[key]}`)
+    .join(", ");
+
+let wholeRun;
+
+/** It stands above the tree of a part, so that a clean part is not taken for a clean run. */
+function wholeRunLine() {
+  wholeRun ??= builtTree(allRows, "whole run");
+  const everything = { ...cleared(PART_KEYS), module: null, page: null };
+  return h(
+    "div.node",
+    h("span.fold"),
+    link(everything, { id: "whole-run", class: "label" }, wholeRun.name),
+    totalCells(wholeRun),
+  );
+}
+
+const totalCells = (node) => [
+  node.holdsNan && nanBadge(),
+  node.worst < NO_VERDICT && badge(VERDICTS[node.worst]),
+  h("span.number", figure(node.added, 2)),
+];
 
 /** Down from the root, for as long as one child holds nearly all the operators. */
 function largestBranch(node) {
@@ -116,9 +142,7 @@ function treeItem(node, draw) {
       { ...attributes, "aria-current": isChosen && "true" },
       prose(node.name),
     ),
-    node.holdsNan && nanBadge(),
-    node.worst < NO_VERDICT && badge(VERDICTS[node.worst]),
-    h("span.number", figure(node.added, 2)),
+    totalCells(node),
   );
   if (!most) return h("li", line);
   // In a long list, a module that holds a fault or the chosen one is shown wherever it stands.
