@@ -60,8 +60,8 @@ def differences(result: DiffResult) -> Iterator[str]:
     sources = [op for op in with_verdict(result.ops, Verdict.INHERITED) if op.is_source]
     if sources and all(op.rule in _ROUNDING_RULES for op in sources):
         yield (
-            "no operator is wrong, but rounding has added up to more than the tolerance, as it can "
-            "in a correct port to a narrower type; `adump precision` says where"
+            "rounding has added up to more than the tolerance, as it can in a correct port to a "
+            "narrower type; `adump precision` says where"
         )
     elif result.counts[Verdict.INHERITED]:
         yield "the runs' values differ"

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 import adump
 from adump.model.records import DeviceInfo, ExceptionInfo
 from adump.report.html import write_report
+from adump.report.page import excerpts
 from tests.support import browser as browsing
 from tests.support.dumps import normal
 from tests.support.page import column, element, visit
@@ -114,8 +115,9 @@ def test_regions_that_differ_stand_side_by_side_with_their_evaluated_values(page
     assert [cell.split()[0] for cell in cells] == ["Triple", "Neg", "nothing", "Double"]
 
 
-def test_masks_hide_nothing_and_a_training_is_charted_by_its_steps(page_of):
+def test_masks_hide_nothing_and_a_training_is_charted_by_its_steps(page_of, monkeypatch):
     """One page, since the chart library takes a moment to load."""
+    monkeypatch.setattr(excerpts, "DETAILS_BUDGET", 0)  # a fault's values do not need its record
 
     def run(wrong):
         scores, huge = (np.where(np.tri(4, 6), X, mask) for mask in (-np.inf, -1e9))

@@ -94,7 +94,7 @@ def test_a_port_that_only_rounds_is_told_so():
         return captured(lambda: (x * 1001).sin(), f"{dtype}.h5")
 
     (doubt,) = answer(run(torch.bfloat16), run(torch.float32))["doubts"]
-    assert doubt.startswith("no operator is wrong, but rounding")
+    assert doubt.startswith("rounding has added up")
 
 
 def test_random_operators_get_advice_that_fits():

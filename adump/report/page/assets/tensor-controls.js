@@ -92,7 +92,7 @@ export function axisMenus({ tensor, plane }) {
 function checkedBox(attributes, apply) {
   const onchange = () => {
     input.setCustomValidity(apply(input.value) ?? "");
-    input.setAttribute("aria-invalid", !input.reportValidity());
+    input.setAttribute("aria-invalid", !input.checkValidity());
     problem.textContent = input.validationMessage;
   };
   const oninput = () => input.setCustomValidity("");
