@@ -40,14 +40,25 @@ def copy(x, y, m, n, pitch, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     target = tl.make_tensor_descriptor(y, [m, n], [n, 1], [ROWS, COLUMNS])
     target.store(corner, source.load(corner))
 
+@triton.jit
+def both(first, second, at):
+    return first + at, second + at
+
+@triton.jit
+def negate(x, y, BLOCK: tl.constexpr):
+    source, target = both(x, y, tl.arange(0, BLOCK))
+    pair = both(source, target, 0)
+    tl.store(pair[1], -tl.load(pair[0]))
+
 def tuned(**options):
     def once(call, quantiles):
         call()
         return [0.0] * 3
 
     @triton.autotune([triton.Config({"BLOCK": n}) for n in (8, 16)], [], do_bench=once, **options)
+    @triton.heuristics({"EVEN": lambda given: True})
     @triton.jit
-    def total(x, result, BLOCK: tl.constexpr):
+    def total(x, result, BLOCK: tl.constexpr, EVEN: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.atomic_add(result, tl.sum(tl.load(x + at)))
 
@@ -70,6 +81,11 @@ with adump.capture("short.h5", torch=True):
 with adump.capture("narrow.h5", torch=True):
     for dtype in torch.float32, torch.bfloat16:
         third[(1,)](long.to(dtype), torch.zeros(512, dtype=torch.bfloat16), 512)
+with adump.capture("helper.h5", torch=True):
+    negate[(1,)](long[:8], torch.zeros(3, 8)[1], 8)
+with adump.capture("overrun.h5", torch=True):
+    negate[(1,)](long[:8], torch.zeros(10)[:5], 8)
+    negate[(1,)](long[:4], torch.zeros(4, 2)[:, 0], 4)
 for name, options in ("tuned", {"reset_to_zero": ["result"]}), ("spoilt", {}):
     result = torch.zeros(1)
     with adump.capture(f"{name}.h5", torch=True):
@@ -83,6 +99,7 @@ with adump.capture("recorded.h5"):
 REFERENCES = {
     "triton.double": lambda x, BOTH: (2 * x, x) if BOTH else 2 * x,
     "triton.third": lambda x: x / 3,
+    "triton.negate": lambda x: -x,
     "triton.copy": lambda x: x.copy(),
     "triton.total": lambda x, result: result + x.sum(),
     "Total": lambda x, result: result + x.sum(),
@@ -110,7 +127,7 @@ def judged(path):
 
 def test_launches_are_operators(folder):
     """One test, since each of pytest's workers would run the program again."""
-    for check in (plain, short, narrow, tuned, spoilt, recorded):
+    for check in (plain, short, narrow, helper, overrun, tuned, spoilt, recorded):
         check(folder / f"{check.__name__}.h5")
 
 
@@ -138,18 +155,31 @@ def narrow(path):
     assert len(adump.diff(path, references={"triton.third": lambda x: x / 2.94}).faults) == 2
 
 
+def helper(path):
+    (op,) = launches(path)
+    assert [t.name for t in op.tensors] == ["x", "y"]
+    assert judged(path).passed
+
+
+def overrun(path):
+    past, between = (op.reason for op in adump.diff(path).ops if op.verdict == "failed")
+    assert all(words in past for words in ("3 elements outside y", "y +5"))
+    assert all(words in between for words in ("2 elements outside y", "y +1"))
+
+
 def tuned(path):
     (op,) = launches(path)
     assert [op.type for op in adump.open(path).ops if op.traits.computes] == ["triton.total"]
-    assert (op.attrs, op.context["grid"], op.context["config"]["BLOCK"]) == ({}, [4], 8)
+    assert (op.attrs, op.context["grid"], op.context["config"]["BLOCK"]) == ({"EVEN": True}, [4], 8)
     assert judged(path).passed
 
 
 def spoilt(path):
     (op,) = launches(path)
     np.testing.assert_allclose(op.outputs[0].numpy(), 3 * op.inputs[0].numpy().sum(), 1e-5)
-    assert "restore_value" in op.notes[0]
-    assert len(judged(path).faults) == 1
+    (fault,) = judged(path).faults
+    assert "restore_value" in fault.notes[0]
+    assert "unrecorded" not in adump.open(path).metadata
 
 
 def recorded(path):

@@ -62,6 +62,8 @@ class FactFinder:
         try:
             if finished and (facts.standing or facts.pairing in (Pairing.ALONE, Pairing.PAIRED)):
                 facts = self._paired(facts, op, partner) if partner else self._alone(facts, op)
+                if facts.reference.failed or facts.partner.failed:  # capture may know why
+                    facts = structs.replace(facts, notes=(*facts.notes, *op.notes))
                 if unstored := op.unstored or (partner.unstored if partner else ()):
                     facts = structs.replace(facts, unstored=unstored)
                 if any(tensor.poisoned for tensor in op.outputs):

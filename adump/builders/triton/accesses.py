@@ -24,7 +24,15 @@ class Block(NamedTuple):
     size: int
 
 
-Origins = frozenset[str | Block]
+@dataclass(frozen=True)
+class _Item:
+    """An origin of one item of a tuple."""
+
+    at: int
+    origin: "str | Block | _Item"
+
+
+Origins = frozenset[str | Block | _Item]
 _NONE: Origins = frozenset()
 
 
@@ -99,7 +107,7 @@ class _Reading:
                 case ast.AnnAssign(target, _, ast.expr() as value):
                     self._assign([target], value)
                 case ast.AugAssign(target, _, value):
-                    self._bind(target, self._of(target) | self._of(value), _UNKNOWN)
+                    self._bind(target, _mixed(self._of(target) | self._of(value)), _UNKNOWN)
                 case ast.If(test, body, other):
                     self._of(test)
                     self._either(self._taken(test, body, other))
@@ -145,8 +153,8 @@ class _Reading:
 
     def _bind(self, target: ast.expr, origins: Origins, value: Any) -> None:
         if isinstance(target, ast.Tuple):
-            for part in target.elts:
-                self._bind(part, origins, _UNKNOWN)
+            for at, part in enumerate(target.elts):
+                self._bind(part, _item(origins, at), _UNKNOWN)
         elif isinstance(target, ast.Name):
             self.origins[target.id] = origins
             self.known.pop(target.id, None)
@@ -164,9 +172,14 @@ class _Reading:
                 return self._of_all(self._taken(test, first, second))
             case ast.Subscript(value, ast.Tuple(index)):
                 return _with_new_axes(self._of(value), index)
+            case ast.Subscript(value, index) if type(at := self._value(index)) is int and at >= 0:
+                return _item(self._of(value), at)
+            case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
+                found = enumerate(map(self._of, items))
+                return frozenset(_Item(at, origin) for at, origins in found for origin in origins)
             case ast.Call():
                 return self._call(node)
-        return self._of_all(ast.iter_child_nodes(node))
+        return _mixed(self._of_all(ast.iter_child_nodes(node)))
 
     def _of_all(self, nodes: Iterable[ast.AST]) -> Origins:
         return _NONE.union(*map(self._of, nodes))
@@ -179,7 +192,7 @@ class _Reading:
         if function and not function.__module__.startswith("triton."):
             return self._inner(function, call.args, keywords)
         receiver = self._of(call.func)
-        given = [self._of(node) for node in (*call.args, *keywords.values())]
+        given = [_mixed(self._of(node)) for node in (*call.args, *keywords.values())]
         named = dict(zip(keywords, given[len(call.args) :], strict=True))
         target = receiver or named.get("pointer") or next(iter(given), _NONE)
         pointers = {origin for origin in target if isinstance(origin, str)}
@@ -222,6 +235,19 @@ class _Reading:
         given = {name: self._value(node) for name, node in keywords.items()}
         exact = given.get("input_precision") in ("ieee", "tf32x3")
         return not exact and given.get("allow_tf32") is not False
+
+
+def _item(origins: Origins, at: int) -> Origins:
+    """Those of a tuple's item. An origin that belongs to no one item may be that of any."""
+    own = (o.origin for o in origins if isinstance(o, _Item) and o.at == at)
+    return frozenset([*own, *(o for o in origins if not isinstance(o, _Item))])
+
+
+def _mixed(origins: Origins) -> Origins:
+    """Those of all items of a tuple, where it is not known which is used."""
+    while any(isinstance(origin, _Item) for origin in origins):
+        origins = frozenset(o.origin if isinstance(o, _Item) else o for o in origins)
+    return origins
 
 
 def _items(node: ast.expr) -> Sequence[ast.expr]:

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from adump.builders.torch.program import Program
 from adump.builders.torch.unseen import IN_DEVICE_GRAPH
 from adump.builders.triton.accesses import python_function
 from adump.builders.triton.operators import KernelCall
+from adump.builders.triton.surroundings import Surroundings
 from adump.model import torch_adapter
 from adump.model.info import OperatorInfo
 from adump.model.records import TensorType
@@ -39,8 +40,9 @@ _DIRTIED = (
 @dataclass
 class _Tuning:
     tuner: Any
-    is_trying: bool = False
-    before: dict[str, Any] | None = None  # copies of what the trial runs may change
+    trial: Any = None  # the configuration that is being tried
+    watched: Any = None  # the latest one whose arguments were looked at
+    before: dict[str, Any] = field(default_factory=dict)  # copies of what the trial runs may change
 
 
 _RECORDED: ContextVar[RecordedFunction[Any] | None] = ContextVar("adump.triton", default=None)
@@ -94,20 +96,20 @@ def _tuned(
 def _tried(
     recorder: Recorder, bench: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A trial run. If it adds to an argument that nothing restores, the result will be wrong."""
-    tuning, config = _TUNING.get() or _Tuning(tuner), kwargs["config"]
-    if tuning.before is None:
-        tuning.before = {}
-        is_managed = config.pre_hook or tuner.user_defined_pre_hook
-        if not is_managed and (call := _call(recorder, tuner, args, kwargs | config.all_kwargs())):
-            for name in {*call.updated} - {*tuner.reset_to_zero}:
-                if isinstance(value := call.arguments[name], torch.Tensor):
-                    tuning.before[name] = value.clone()
-    tuning.is_trying = True
+    tuning = _TUNING.get() or _Tuning(tuner)
+    tuning.trial = kwargs["config"]
     try:
         return bench(tuner, *args, **kwargs)
     finally:
-        tuning.is_trying = False
+        tuning.trial = None
+
+
+def _before_trial(tuning: _Tuning, call: KernelCall) -> None:
+    """If a trial run adds to an argument that nothing restores, the result will be wrong."""
+    if not (tuning.trial.pre_hook or tuning.tuner.user_defined_pre_hook):
+        for name in {*call.updated} - {*tuning.tuner.reset_to_zero, *tuning.before}:
+            if isinstance(value := call.arguments[name], torch.Tensor):
+                tuning.before[name] = value.clone()
 
 
 def _call(recorder: Recorder, kernel: Any, args: Any, kwargs: Any) -> KernelCall | None:
@@ -126,22 +128,32 @@ def _launched(
     recorded, tuning = _RECORDED.get(), _TUNING.get()
     program = recorder.follower if isinstance(recorder.follower, Program) else None
     is_wanted = recorded or "torch" in recorder.settings.frameworks
-    is_real = not (kwargs.get("warmup") or (tuning and tuning.is_trying))
     is_ours = recorder is current_recorder() and not (program and program.is_idle())
     with internals.undispatched():  # the interpreter copies its arguments in and out
-        if not (is_wanted and is_real and is_ours):
+        if not (is_wanted and is_ours) or kwargs.get("warmup"):
+            return run(kernel, *args, **kwargs)
+        if tuning and tuning.trial:  # only here have all decorators added their arguments
+            if tuning.watched is not tuning.trial and (
+                call := _call(recorder, kernel, args, kwargs)
+            ):
+                _before_trial(tuning, call)
+            tuning.watched = tuning.trial
             return run(kernel, *args, **kwargs)
         if not (call := _call(recorder, kernel, args, kwargs)):
             return run(kernel, *args, **kwargs)
         devices = {t.device for t in call.tensors if torch_adapter.is_accelerator(t.device)}
+        written = call.written(recorded.roles if recorded else ())
         if any(map(torch_adapter.is_capturing_graph, devices)):
             recorder.unrecorded(IN_DEVICE_GRAPH)
+            written = {}
         launch = recorder.op(_info(kernel, call, program.running.path if program else ""))
         launch.followed = True
         with launch:
+            around = Surroundings(written)
             result = run(kernel, *args, **kwargs)
             for device in devices:  # so that a device error is raised in this operator
                 torch_adapter.synchronize(device)
+            launch.exception = around.overrun()
         return result
 
 
@@ -153,7 +165,7 @@ def _info(kernel: Any, call: KernelCall, module: str) -> OperatorInfo:
         info = call.info(recorded.type, recorded.name, roles, tuned)
     else:
         info = call.info(f"triton.{own_name}", f"{module}/{own_name}".lstrip("/"), {}, tuned)
-    before = (tuning and tuning.before) or {}
+    before = tuning.before if tuning else {}
     dirtied = {n: old for n, old in before.items() if not _same(old, call.arguments[n])}
     tensors = tuple(
         t.but(tensor=dirtied[t.name]) if t.type is TensorType.INPUT and t.name in dirtied else t

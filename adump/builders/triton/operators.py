@@ -52,6 +52,11 @@ class KernelCall:
     def tensors(self) -> list[torch.Tensor]:
         return _tensors(self.arguments)
 
+    def written(self, declared: Iterable[str]) -> dict[str, list[torch.Tensor]]:
+        """The tensors that the kernel stores to, or is declared to, by their arguments."""
+        names = {*self.accesses.stored, *declared}
+        return {name: _tensors(self.arguments[name]) for name in self.pointers if name in names}
+
     def info(
         self, op_type: str, name: str, roles: Mapping[str, TensorType], tuned: Sequence[str]
     ) -> OperatorInfo:
