@@ -80,6 +80,38 @@ def test_a_wrong_pallas_kernel_is_a_fault(tmp_path):
     assert "takes references" in dump.metadata["unrecorded"][0]
 
 
+def in_pallas(helper):
+    def body(x, result):
+        result[...] = helper(x[...])
+
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    return pallas.pallas_call(body, out_shape=shape, interpret=True)(X)
+
+
+def exported(helper):
+    return jax.export.export(helper)(X).call(X)
+
+
+@pytest.mark.parametrize(("run", "where"), [(in_pallas, "Pallas"), (exported, "jax.export")])
+def test_code_that_can_hold_no_callback_runs_and_is_listed(tmp_path, run, where):
+    helper = jax.jit(square)
+    dump, results = captured(tmp_path, lambda: [helper(X), run(helper), helper(X)])
+    np.testing.assert_array_equal(results, [X * X] * 3)
+    assert inputs_and_outputs(dump) == squares(X, X)
+    assert where in dump.metadata["unrecorded"][0]
+
+
+def test_code_that_was_compiled_ahead_of_the_capture_is_listed(tmp_path):
+    def ahead(function):
+        return jax.jit(function).lower(X).compile()
+
+    early, unrelated = ahead(square), ahead(jnp.sin)
+    dump, _ = captured(tmp_path, lambda: [ahead(square)(X), unrelated(X)])
+    assert (len(dump.ops), dump.metadata.get("unrecorded")) == (1, None)
+    dump, _ = captured(tmp_path, lambda: [square(X), early(X)])
+    assert "ahead of time" in dump.metadata["unrecorded"][0]
+
+
 def test_plain_arguments_keys_and_nested_results(tmp_path):
     @adump.record
     def noisy(key, x, *, times):
