@@ -76,7 +76,13 @@ def main() -> None:
     could not run. Start with `adump demo`.
     """
     if click.get_current_context().invoked_subcommand != "run":  # its script's objects must end
-        atexit.register(gc.freeze)  # collecting torch's objects one last time takes 0.3 s
+        atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Collecting torch's objects takes 0.3 s. But Triton's bindings warn of any that are left."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 for _command in (
