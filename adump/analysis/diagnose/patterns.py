@@ -108,8 +108,16 @@ def _along(view: View, axes: tuple[int, ...]) -> tuple[str, str] | None:
     ):
         if view.near(predicted)[view.bad].all():
             found = values[count > 0].real
-            return text, f", from {found.min():.4g} to {found.max():.4g}"
+            return text, _range(found.min(), found.max())
     return None
+
+
+def _range(low: float, high: float) -> str:
+    """With enough digits to tell its ends apart, as factors near 1 need."""
+    for digits in range(4, 10):
+        if (first := f"{low:.{digits}g}") != (last := f"{high:.{digits}g}"):
+            return f", from {first} to {last}"
+    return f", which is {low:.7g} in each"
 
 
 def _correlation(a: Array, b: Array) -> float:

@@ -82,7 +82,7 @@ def anywhere(mismatch: Mismatch) -> Iterator[Hypothesis[View]]:
         if abs(value) < np.inf:
             text = f"never written: these elements all hold {value:.7g}"
             yield Hypothesis(KIND, text, partial(_filled, value))
-        elif _is_tail(mismatch):
+        elif _is_tail(mismatch) and np.isfinite(mismatch.wrong.expected).any():
             text = f"never written: these elements, up to the end, all hold {value.real}"
             yield Hypothesis(KIND, text, partial(_filled, value))
 
