@@ -5,7 +5,8 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -120,16 +121,99 @@ def created(original: Callable[..., None], compiled: Any, /, *args: Any, **kwarg
     """Keep what only the live graph knows: its nodes' modules, and its small constants."""
     original(compiled, *args, **kwargs)
     for live in (a for a in (*args, *kwargs.values()) if isinstance(a, torch.fx.GraphModule)):
-        modules, constants = {}, {}
-        for node in live.graph.nodes:
-            if stack := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack"):
-                source, kind = [*stack.values()][-1]
-                name = kind.__name__ if isinstance(kind, type) else str(kind).rpartition(".")[2]
-                modules[node.name] = _module_path(str(source)), name
-            value = getattr(live, node.target, None) if node.op == "get_attr" else None
-            if type(value) is torch.Tensor and value.numel() <= _FEW:
-                constants[node.target] = value
-        setattr(compiled, _NOTES, (modules, constants))
+        attributes = (node.target for node in live.graph.nodes if node.op == "get_attr")
+        constants = {
+            name: value
+            for name in attributes
+            if type(value := getattr(live, name, None)) is torch.Tensor and value.numel() <= _FEW
+        }
+        setattr(compiled, _NOTES, (modules_of(live), constants))
+
+
+def modules_of(live: torch.fx.GraphModule) -> dict[str, tuple[str, str]]:
+    """By node: the path of its module, and the name of that module's class."""
+    modules = {}
+    for node in live.graph.nodes:
+        if stack := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack"):
+            source, kind = [*stack.values()][-1]
+            name = kind.__name__ if isinstance(kind, type) else str(kind).rpartition(".")[2]
+            modules[node.name] = _module_path(str(source)), name
+    return modules
+
+
+LOWERING_MODULE = "torch._inductor.compile_fx"
+
+
+def lowering() -> tuple[Any, str]:
+    """The owner and the name of the function that takes Dynamo's graph, before any pass."""
+    return importlib.import_module(LOWERING_MODULE), "_compile_fx_main"
+
+
+def copied(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """A graph that no pass will change. It shares the tensors, and keeps no example values."""
+    copy = torch.fx.GraphModule(module, deepcopy(module.graph))
+    for node in copy.graph.nodes:
+        node.meta = {k: v for k, v in node.meta.items() if k in ("stack_trace", "nn_module_stack")}
+    for name, inner in list(copy.named_children()):
+        if isinstance(inner, torch.fx.GraphModule):
+            setattr(copy, name, copied(inner))
+    return copy
+
+
+def in_aten(module: torch.fx.GraphModule, given: Sequence[Any]) -> torch.fx.GraphModule:
+    """Dynamo's graph as pure ATen operators, for tensors like those `given`. Nothing is computed.
+
+    It takes only the tensors, and ends with a `copy_` to each one that it changes.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses import fake_tensor, functional_tensor
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    def returning_inputs(*tensors: Any) -> Any:
+        rest = iter(tensors)
+        arguments = [next(rest) if torch.is_tensor(value) else value for value in given]
+        return torch.fx.Interpreter(module).run(*arguments), tensors
+
+    def pure(*tensors: Any) -> Any:
+        mode = functional_tensor.FunctionalTensorMode()
+        results, after = functional_tensor.dispatch_functionalize(returning_inputs, mode)(*tensors)
+        for old, new in zip(tensors, after, strict=True):
+            if new is not old:
+                old.copy_(new)
+        return tuple(results)
+
+    with _disable_current_modes(), _modes_restored(), torch.fx.traceback.preserve_node_meta():
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = [
+                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+                for t in filter(torch.is_tensor, given)
+            ]
+        with enable_python_dispatcher():
+            return make_fx(pure, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
+
+
+@contextlib.contextmanager
+def _modes_restored() -> Iterator[None]:
+    """A graph may switch modes, and leave them so, above all if tracing it fails halfway."""
+    functorch = torch._C._functorch
+    depth = functorch.get_dynamic_layer_stack_depth()
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu", *([accelerator.type] if accelerator else [])]
+    casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+    grad = torch.is_grad_enabled()  # which leaving inference mode would switch on
+    with (
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+    ):
+        try:
+            yield
+        finally:
+            functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+            for device, enabled, dtype in casts:
+                torch.set_autocast_enabled(device, enabled)
+                torch.set_autocast_dtype(device, dtype)
 
 
 def _module_path(source: str) -> str:

@@ -28,7 +28,7 @@ class Surroundings:
                 if other.untyped_storage().data_ptr() == view.untyped_storage().data_ptr():
                     places = places[~_covers(other, places)]
             if len(places):
-                offsets = (places // view.itemsize).unique() - view.storage_offset()
+                offsets = torch.unique(places // view.itemsize) - view.storage_offset()
                 message = (
                     f"it changed {len(offsets):,} elements outside {name}, in the buffer that "
                     f"{name} is a view of; the first is at {name} {int(offsets[0]):+}"

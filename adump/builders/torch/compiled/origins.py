@@ -47,4 +47,4 @@ def located(
         )
         for node in graph.nodes
     ]
-    return Graph(nodes, graph.results)
+    return structs.replace(graph, nodes=nodes)

@@ -39,13 +39,18 @@ class Evaluator:
     something that cannot be evaluated, such as a random number, and `why` then says what.
     """
 
-    def __init__(self, op: Operator, inner: Collection[Operator] = ()) -> None:
+    def __init__(
+        self,
+        op: Operator,
+        inner: Collection[Operator] = (),
+        graph: Graph | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The graph and its arguments are those of `op`, unless others are given."""
         if not (op.workspaces and op.workspaces[0].has_data):
             raise Unchecked("the dump lacks its graph")
-        try:
-            self.graph = msgspec.json.decode(op.workspaces[0].numpy().tobytes(), type=Graph)
-        except msgspec.DecodeError as error:
-            raise Unchecked(f"its graph cannot be read: {error}") from error
+        self.graph = graph or decoded(op.workspaces[0])
+        arguments = op.arguments if arguments is None else arguments
         self.nodes = {node.name: node for node in self.graph.nodes}
         self.order = {name: at for at, name in enumerate(self.nodes)}
         self.reads = {name: [*dict.fromkeys(node.reads())] for name, node in self.nodes.items()}
@@ -61,12 +66,13 @@ class Evaluator:
         self._scale = replace(op, workspaces=tuple(t for each in inner for t in each.outputs))
         for node in self.graph.nodes:
             key = str(node.args[0]) if node.target == CONSTANT and node.args else node.name
-            if node.target in (INPUT, CONSTANT) and key in op.arguments:
-                given = op.arguments[key]
+            if node.target in (INPUT, CONSTANT) and key in arguments:
+                given = arguments[key]
                 if isinstance(given, TensorRef) and given.index < len(op.inputs):
                     given = op.inputs[given.index]
                 if type(given) in (int, float, bool) or _has_values(given):
                     self.known[node.name] = given
+        self.given = dict(self.known)  # the inputs and constants
         self.describe()
 
     def describe(self) -> None:
@@ -81,7 +87,7 @@ class Evaluator:
                 elif lacking:
                     self.why[name] = self.why[lacking]
                 else:
-                    self.described[name] = self._step(node, self.described, None)
+                    self.described[name] = self.step(node, self.described, None)
             except Unchecked as why:
                 self.why[name] = str(why)
 
@@ -111,6 +117,22 @@ class Evaluator:
             self.run(steps, found)
         return found[name]
 
+    def values(self, names: Collection[str], change: Change | None = None) -> Values:
+        """These nodes in float64, from the inputs. Each value on the way is dropped once used."""
+        wanted = set(names)
+        for name in reversed(self.nodes):
+            if name in wanted and name not in self.given:
+                wanted.update(self.reads[name])
+        steps = [name for name in self.nodes if name in wanted and name not in self.given]
+        last, found = {read: name for name in steps for read in self.reads[name]}, Values()
+        for name in steps:
+            found |= {n: loaded(self.given[n]) for n in self.reads[name] if n not in found}
+            self.run([name], found, change=change)
+            for read in self.reads[name]:
+                if last[read] == name and read not in names:
+                    del found[read]
+        return {name: found[name] if name in found else loaded(self.given[name]) for name in names}
+
     def run(
         self,
         steps: Collection[str],
@@ -123,10 +145,10 @@ class Evaluator:
             if name not in self.described:
                 raise Unchecked(self.why[name])
             with Sandbox(self._scale).alone():
-                value = self._step(self.nodes[name], found, real)
+                value = self.step(self.nodes[name], found, real)
             found[name] = change(self.nodes[name], value) if change else value
 
-    def _step(self, node: Node, found: Mapping[str, Any], real: torch.dtype | None) -> Any:
+    def step(self, node: Node, found: Mapping[str, Any], real: torch.dtype | None) -> Any:
         """Without `real`, only the shapes and types are found."""
 
         def argument(value: Any) -> Any:
@@ -166,12 +188,9 @@ class Evaluator:
             raise Unchecked(f"the dump lacks the values of {node.name}")
         if "random" in node.target or "seed" in node.target:
             raise Unchecked(RANDOM)
-        namespace, base, overload = (*node.target.split("."), "", "")[:3]
-        packet = packet_of(base) if namespace == "aten" else None
-        if not (packet and overload in packet.overloads()):
+        if not (function := aten_function(node.target)):
             raise Unchecked(f"it is made of {node.target}, which adump does not run")
-        function = getattr(packet, overload)
-        schema = schema_of(function)
+        schema, base = schema_of(function), node.target.split(".")[1]
         step = Step(self._scale, function, schema, schema.bind(tuple(args), named))
         if schema.is_random(step.arguments):
             raise Unchecked(RANDOM)
@@ -189,6 +208,20 @@ class Evaluator:
 
 
 RANDOM = "it depends on random numbers that the dump does not hold"
+
+
+def decoded(stored: Tensor) -> Graph:
+    try:
+        return msgspec.json.decode(stored.numpy().tobytes(), type=Graph)
+    except msgspec.DecodeError as error:
+        raise Unchecked(f"its graph cannot be read: {error}") from error
+
+
+def aten_function(target: str) -> Any:
+    """None unless it names an ATen operator."""
+    namespace, base, overload = (*target.split("."), "", "")[:3]
+    packet = packet_of(base) if namespace == "aten" else None
+    return getattr(packet, overload) if packet and overload in packet.overloads() else None
 
 
 def _has_values(given: Any) -> bool:

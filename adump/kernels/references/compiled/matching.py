@@ -8,13 +8,14 @@ for an output that only copies a value which its kernel read, into another layou
 """
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from adump.builders.torch.compiled.graph import INPUT, PERMUTING, RESHAPING
+from adump.builders.torch.compiled.graph import BUFFER, INPUT, PERMUTING, RESHAPING
 from adump.kernels.expected import Unchecked
 from adump.kernels.references.compiled.evaluation import Evaluator, Values, dtype_name
 from adump.model import dtypes, torch_adapter
@@ -29,6 +30,7 @@ _SAMPLED = 2048
 _NEAR = 0.5  # a mean relative error; unrelated tensors are near 1
 _NEAR_UNITS, _LEAST_TOLERANCE = 2, 2.0**-17
 _FAR_OFF = 64  # times the tolerance, for any one element
+_NUMBERS = (bool, int, float)
 
 Key = tuple[int, int]  # an operator's index, and the slot of its output
 
@@ -57,6 +59,7 @@ class Matching:
 
     def __init__(self, graph: Operator, inner: Sequence[Operator]) -> None:
         self.evaluator = found = Evaluator(graph, inner)
+        self.inner = inner
         self.nodes: dict[Key, str] = {}
         self.copies: dict[Key, str] = {}  # outputs that hold a node which was known before
         self.writers: dict[str, Operator] = {}
@@ -69,7 +72,9 @@ class Matching:
         self._doubts: dict[int | None, list[_Doubt]] = {}  # by the buffers that depend on them
         inputs = (item for item in found.known.items() if found.nodes[item[0]].target == INPUT)
         self._unread = {name: tensor for name, tensor in inputs if isinstance(tensor, Tensor)}
-        self._held |= {_buffer(t): name for name, t in found.known.items() if isinstance(t, Tensor)}
+        self._held |= {
+            buffer_of(t): name for name, t in found.known.items() if isinstance(t, Tensor)
+        }
         self._returned: dict[Key, str] = {}  # the results of the graph, which may be views
         self._results: dict[Key, str] = {}  # the nodes that hold their elements in the same order
         self._find_results(graph, inner)
@@ -79,9 +84,9 @@ class Matching:
 
     def _find_results(self, graph: Operator, inner: Sequence[Operator]) -> None:
         """The outputs of kernels that the graph returns, whose nodes need no search."""
-        last = {_buffer(t): (op, t) for op in inner if op.traits.computes for t in op.outputs}
+        last = {buffer_of(t): (op, t) for op in inner if op.traits.computes for t in op.outputs}
         for result in graph.outputs:
-            name, ours = self.evaluator.graph.results.get(result.name), _buffer(result)
+            name, ours = self.evaluator.graph.results.get(result.name), buffer_of(result)
             if name and ours is not None and ours in last:
                 op, tensor = last[ours]
                 if tensor.size == result.size and tensor.digest == result.digest:
@@ -98,13 +103,18 @@ class Matching:
             name = self.evaluator.reads[name][0]
         return name
 
+    def written_with(self, name: str) -> set[str]:
+        """The nodes that its kernel wrote, which that may have used before it rounded them."""
+        writer = self.writers.get(name)
+        return {n for n, op in self.writers.items() if op is writer} - self.taken_as_given
+
     def _is_view(self, name: str) -> bool:
         target = self.evaluator.nodes[name].target
         return bool(RESHAPING.fullmatch(target) or PERMUTING.fullmatch(target))
 
     def _match(self, op: Operator) -> None:
-        read = {_buffer(tensor) for tensor in op.inputs}
-        self._unread = {n: t for n, t in self._unread.items() if _buffer(t) not in read}
+        read = {buffer_of(tensor) for tensor in op.inputs}
+        self._unread = {n: t for n, t in self._unread.items() if buffer_of(t) not in read}
         self._take_unknown(op)
         outputs = [t for t in op.outputs if t.size and (op.index, t.index) not in self.nodes]
         doubts = [*dict.fromkeys(d for buffer in read for d in self._doubts.get(buffer, ()))]
@@ -128,9 +138,9 @@ class Matching:
                     self.confirmed.add(found[0].node)
             elif op.traits.with_parent:
                 left = [*doubts, _Doubt(key, tensor, found, self._copied(key, tensor, held))]
-            else:
-                left = doubts
-            if (buffer := _buffer(tensor)) is not None:
+            else:  # a library's operator may have been called with a wrong argument
+                left = [*doubts, _Doubt(key, tensor, found)]
+            if (buffer := buffer_of(tensor)) is not None:
                 self._doubts[buffer] = left
                 copied = self.copies.get(key, "")
                 self._held[buffer] = self.nodes.get(key) or (copied and self.base_of(copied))
@@ -175,33 +185,65 @@ class Matching:
     def _take_unknown(self, op: Operator) -> None:
         """What cannot be evaluated is taken as recorded: a dropout's mask, or a custom operator."""
         found = self.evaluator
+        if not op.traits.with_parent and (call := self._call_of(op)):
+            found.known[call] = op.outputs[0] if len(op.outputs) == 1 else op.outputs
+            self.nodes |= {(op.index, tensor.index): call for tensor in op.outputs}
+            self.confirmed.add(call)  # the operator has a verdict of its own
+            self.writers[call] = op
+            found.describe()
         named = {self._results.get((op.index, tensor.index)): tensor for tensor in op.outputs}
         for name in sorted(filter(None, named), key=found.order.__getitem__):
             if name not in found.described:
                 self._assign(op, named[name], name)
                 self.taken_as_given.add(name)
                 found.describe()
-        for name, node in found.nodes.items() if not op.traits.with_parent else ():
-            if node.target == op.type and name not in found.described and self._is_call(op, name):
-                found.known[name] = op.outputs[0] if len(op.outputs) == 1 else op.outputs
-                self.nodes |= {(op.index, tensor.index): name for tensor in op.outputs}
-                self.confirmed.add(name)  # the operator has a verdict of its own
-                self.writers[name] = op
-                found.describe()
-                break
 
-    def _is_call(self, op: Operator, name: str) -> bool:
-        """Whether `op` was given the tensors that the node reads."""
+    def _call_of(self, op: Operator) -> str | None:
+        """The node that cannot be evaluated, and that `op` is a call of.
+
+        If no such node reads what `op` was given, a kernel before it may be wrong. Its output is
+        then taken for what the node reads, and judged as that.
+        """
+        found = self.evaluator
+        names = [n for n, node in found.nodes.items() if node.target == op.type]
+        names = [name for name in names if name not in found.described]
+        exact = next((name for name in names if not self._not_given(op, name)), None)
+        doubts = [d for t in op.inputs for d in self._doubts.get(buffer_of(t), ())[-1:]]
+        doubts = [doubt for doubt in doubts if doubt.key not in self.nodes]
+        if exact:  # its inputs may be views that their kernels wrote out
+            for doubt, read in itertools.product(doubts, found.reads[exact]):
+                is_open = read not in found.known and doubt.key not in {*self.nodes, *self.copies}
+                if (
+                    is_open
+                    and self._suits(doubt.tensor, read)
+                    and self._fit(doubt.tensor, read, {}, op).is_tight
+                ):
+                    self._assign(self._ops[doubt.key[0]], doubt.tensor, read)
+            return exact
+        for name, doubt in itertools.product(names, doubts):
+            lacking = self._not_given(op, name)
+            for read in dict.fromkeys([*map(self.base_of, lacking), *lacking]):
+                if read not in found.known and self._suits(doubt.tensor, read):
+                    found.known[read] = self._shaped(doubt.tensor, read)
+                    if not self._not_given(op, name):
+                        self.copies.pop(doubt.key, None)
+                        self._assign(self._ops[doubt.key[0]], doubt.tensor, read)
+                        return name
+                    del found.known[read]
+        return None
+
+    def _not_given(self, op: Operator, name: str) -> list[str]:
+        """The tensors that the node reads, and that are not among the inputs of `op`."""
         found, values = self.evaluator, Values()
-        reads = [
-            n for n in found.reads[name] if not isinstance(found.described.get(n), int | float)
-        ]
-        with contextlib.suppress(Unchecked):
-            given = [
-                self._fit(t, n, values, op) for n in reads for t in op.inputs if self._suits(t, n)
-            ]
-            return all(any(fit.node == n and fit.is_tight for fit in given) for n in reads)
-        return False
+
+        def is_given(read: str) -> bool:
+            suitable = (tensor for tensor in op.inputs if self._suits(tensor, read))
+            with contextlib.suppress(Unchecked):
+                return any(self._fit(tensor, read, values, op).is_tight for tensor in suitable)
+            return False
+
+        tensors = (n for n in found.reads[name] if type(found.described.get(n)) not in _NUMBERS)
+        return [read for read in tensors if not is_given(read)]
 
     def _suits(self, tensor: Tensor, name: str) -> bool:
         value = self.evaluator.described.get(name)
@@ -216,7 +258,7 @@ class Matching:
         for name in reversed(found.nodes):
             if name in wanted and name not in found.known:
                 wanted.update(found.reads[name])
-        waiting = {name for name, tensor in self._unread.items() if _buffer(tensor) is not None}
+        waiting = {name for name, tensor in self._unread.items() if buffer_of(tensor) is not None}
         for name in found.nodes:
             is_size = isinstance(found.described.get(name), int)  # known before any kernel reads
             if not (name in found.known or is_size or waiting.isdisjoint(found.reads[name])):
@@ -270,13 +312,13 @@ class Matching:
             op.precision and dtypes.precision(op.precision),
         )
         unit = max((precision.unit for precision in precisions if precision), default=0)
-        error = float(_errors(given, torch_adapter.to_numpy(value)).mean())
+        error = float(relative_errors(given, torch_adapter.to_numpy(value)).mean())
         return Fit(name, error, max(_NEAR_UNITS * unit, _LEAST_TOLERANCE))
 
     def _agrees_throughout(self, tensor: Tensor, fit: Fit) -> bool:
         if not fit.is_tight or fit.node not in self._values:
             return False
-        errors = _errors(tensor.numpy(), torch_adapter.to_numpy(self._values[fit.node]))
+        errors = relative_errors(tensor.numpy(), torch_adapter.to_numpy(self._values[fit.node]))
         return bool(errors.max() <= min(_FAR_OFF * fit.tolerance, _NEAR))
 
     def _resolve(
@@ -287,6 +329,8 @@ class Matching:
         explained = any(each and each[0].is_tight for each in fits)
         # An output that equals one node may have been meant as a later one, with a step left out.
         if (taken and op.traits.with_parent) or (explained and (taken or doubt.key in self.copies)):
+            return None
+        if explained and not self._ops[doubt.key[0]].traits.with_parent:
             return None
         guesses = [f.node for f in doubt.fits if not explained or f.error < _NEAR]
         guesses = [name for name in guesses if name not in found.known]
@@ -319,11 +363,12 @@ def _score(fits: Sequence[Sequence[Fit]]) -> float:
     return sum(each[0].error if each and each[0].is_tight else 1 for each in fits)
 
 
-def _buffer(tensor: Tensor) -> int | None:
-    return tensor.place.buffer if tensor.place else None
+def buffer_of(tensor: Tensor) -> int | None:
+    number = tensor.place.buffer if tensor.place else tensor.attrs.get(BUFFER)
+    return number if isinstance(number, int) else None
 
 
-def _errors(given: Array, due: Array) -> Array:
+def relative_errors(given: Array, due: Array) -> Array:
     """Each element's error, relative to its size or the typical one, and at most 1."""
     given, due = (dtypes.widen(np.asarray(a)).reshape(-1) for a in (given, due))
     same = (given == due) | ((given != given) & (due != due))

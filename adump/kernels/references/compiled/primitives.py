@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from adump.builders.torch.compiled.graph import CHOICE
+
 aten = torch.ops.aten
 
 
@@ -71,8 +73,36 @@ def _pool_indices(
     return _ravelled([start + inside * step for inside, start, step in parts], sizes)
 
 
+def _batch_norm(
+    x: torch.Tensor,
+    weight: Any,
+    bias: Any,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[torch.Tensor, ...]:
+    """Its three usual results, and then the new running statistics."""
+    if not training:
+        results = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, 0, eps)
+        return *results, mean, variance
+    axes = [0, *range(2, x.ndim)]
+    results = aten.native_batch_norm(x, weight, bias, None, None, True, momentum, eps)
+    return (
+        *results,
+        mean.lerp(x.mean(axes).to(mean), momentum),
+        variance.lerp(x.var(axes).to(variance), momentum),
+    )
+
+
 def _first(x: Any, *_: Any, **__: Any) -> Any:
     return x
+
+
+def _chosen(test: Any, one: list[Any], other: list[Any]) -> list[Any]:
+    """Without data, the first branch gives the types and shapes."""
+    return one if getattr(test, "is_meta", False) or test else other
 
 
 def _power(base: float, exponent: float) -> float:
@@ -84,6 +114,7 @@ def _power(base: float, exponent: float) -> float:
 TENSORS: dict[str, Callable[..., Any]] = {
     "prims.convert_element_type.default": lambda x, dtype: x.to(dtype),
     "prims.broadcast_in_dim.default": _broadcast_in_dim,
+    CHOICE: _chosen,
     "prims.iota.default": _iota,
     "prims.rev.default": torch.flip,
     "prims.fma.default": lambda a, b, c: a * b + c,
@@ -95,6 +126,7 @@ TENSORS: dict[str, Callable[..., Any]] = {
     # Values are evaluated in any layout, which a view may not allow.
     "aten.view.default": torch.reshape,
     "aten._unsafe_view.default": torch.reshape,
+    "aten._native_batch_norm_legit_functional.default": _batch_norm,
     "aten.sym_size.int": torch.Tensor.size,
     "aten.sym_numel.default": torch.numel,
 }
