@@ -231,12 +231,13 @@ SCATTERED = normal(10, 8, 10) > 0.5
     [
         (normal(11, 8, 10), "unrelated to the right ones"),
         (PRODUCT * np.linspace(2, 3, 8)[:, None], "each row is scaled by its own factor"),
+        (PRODUCT * np.linspace(1.0001, 1.0004, 8)[:, None], "from 1.0001 to 1.0004"),
         (PRODUCT + normal(12, 10), "along axis 0 is off by its own constant"),
         (np.where(SCATTERED, 0, PRODUCT), "all zero"),  # no tile is shaped like that
         (np.where(SCATTERED, TAILLESS, PRODUCT), ""),  # the right elements contradict the tail
         (put(TAILLESS, np.s_[2, :4], 1e-3), ""),  # nearly the tail, by the L2 norm
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_no_cause_predicts_is_only_described(output, pattern):
     found = explain(np.matmul, SMALL, output)

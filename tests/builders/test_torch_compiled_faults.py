@@ -127,6 +127,13 @@ def test_a_gradient_that_is_taken_inside_the_graph():
     assert (result.passed, [*result.notes]) == (True, [])
 
 
+def test_a_result_that_is_left_uninitialised_may_hold_anything(edit_wrapper):
+    edit_wrapper(
+        r"empty_strided_cpu\(\(3, .*", "torch.frombuffer(bytearray(12 * b'7'), dtype=torch.float32)"
+    )
+    assert diff_of(torch.compile(lambda x, y: (x @ y, torch.empty(3))), *matrices()).passed
+
+
 def test_both_branches_of_a_cond(edit_wrapper):
     edit_wrapper("alpha=1", "alpha=2")
     branches = product, lambda x, y: torch.addmm(x, x, y)

@@ -185,3 +185,11 @@ def spoilt(path):
 def recorded(path):
     assert [op.type for op in adump.open(path).ops] == ["Total"]
     assert judged(path).passed
+
+
+def test_a_command_that_has_loaded_triton_ends_quietly():
+    with adump.capture("run.h5"):
+        adump.record("Negate")(lambda x: -x)(np.ones(3))
+    code = "import triton; from adump.cli import main; main(['ls', 'run.h5'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

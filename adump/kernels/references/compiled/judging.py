@@ -123,7 +123,9 @@ def _outputs(op: Operator, found: Matching) -> tuple[list[Expected | None], list
                 raise Unchecked(f"its graph does not give {tensor.label}")
             if base in found.taken_as_given:
                 raise Unchecked(evaluator.why[base])
-            if base in found.confirmed or (writer and writer.traits.with_parent):
+            if evaluator.nodes[base].target.startswith("aten.empty"):  # any values are right
+                judged.append(Expected(Tensor.of(tensor.numpy()), _zeros(tensor)))
+            elif base in found.confirmed or (writer and writer.traits.with_parent):
                 value = loaded(evaluator.known[name]) if name == base else evaluator.value(name, {})
                 values = torch_adapter.to_numpy(value).astype(tensor.dtype)
                 judged.append(Expected(Tensor.of(values), _zeros(tensor)))

@@ -17,7 +17,7 @@ from adump.kernels.references.compiled import effects
 from adump.kernels.references.compiled.evaluation import Evaluator, decoded
 from adump.kernels.references.compiled.matching import Matching, buffer_of, relative_errors
 from adump.kernels.references.compiled.nodes import NodeResult, provenance, told
-from adump.model import torch_adapter
+from adump.model import dtypes, torch_adapter
 from adump.model.dtypes import Array
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
@@ -63,13 +63,13 @@ class Lowering:
             for output in outputs[label]:
                 exact = torch_adapter.to_numpy(given[theirs[output]])
                 narrowed = _unit(lowered, theirs[output]) > _unit(source, name)
-                if not narrowed and _is_same(exact, due[name]):
+                if not narrowed and _is_same(exact, due[name], output):
                     continue
                 expected = NodeResult(source, name, output).expected(self._op)
                 if narrowed or not expected.admits(Tensor.of(exact.astype(output.dtype))):
                     wrong[output.index] = replace(expected, notes=self._notes(name))
             result = self._results[label]  # if it is no output, a pass has left only a view
-            if outputs[label] or _is_same(result.numpy(), due[name]):
+            if outputs[label] or _is_same(result.numpy(), due[name], result):
                 continue
             if not NodeResult(source, name, result).expected(self._op).admits(result):
                 what = f"changed {source.given[label].title}" if label in source.given else label
@@ -121,7 +121,10 @@ def _unit(evaluator: Evaluator, name: str) -> float:
     return precision.unit if precision else 0
 
 
-def _is_same(given: Array, due: torch.Tensor) -> bool:
+def _is_same(given: Array, due: torch.Tensor, result: Tensor) -> bool:
+    """Whether they differ by no more than the result's last rounding, which needs no bound."""
+    name = result.dtype_name
+    limit = max(_SAME, dtypes.precision(name).unit if dtypes.is_floating(name) else 0)
     if given.shape != due.shape:
         return False
-    return bool(relative_errors(given, torch_adapter.to_numpy(due)).max(initial=0) <= _SAME)
+    return bool(relative_errors(given, torch_adapter.to_numpy(due)).max(initial=0) <= limit)
