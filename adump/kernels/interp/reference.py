@@ -1,6 +1,6 @@
 """The complex128 reference for interpolation by coefficients, and its error bound.
 
-It shares no arithmetic with the kernel: each term is multiplied out on its own, without BLAS.
+It shares no routine with the kernel: it is a product of real matrices, in float64.
 """
 
 import threading
@@ -32,7 +32,7 @@ from adump.model.tensor import Tensor
 # Rearranged arithmetic, such as three multiplications or the slope form, exceeds the textbook
 # bound. In a 16-bit type a margin of 8 would let errors of several percent through.
 _MARGIN, _NARROW_MARGIN = 8.0, 1.0
-_CACHED_SUBCARRIERS = 4096  # at a time, so that their sums stay in cache from term to term
+_CACHED_SUBCARRIERS = 2048  # at a time, so that their terms stay in cache
 
 
 def interp_reference(x: Any, coefficient: Any) -> Array:
@@ -73,17 +73,12 @@ class _Product:
     def values(self, change: Callable[[Array, Array], Any] = lambda c, x: (c, x)) -> Tensor:
         def read(box: Box) -> Array:
             coefficient, x = change(*self.factors(box))
-            total = (np.empty if x.shape[1] else np.zeros)(box_shape(box), np.complex128)
-            spare = np.empty_like(total[:, :, :_CACHED_SUBCARRIERS])
-            with np.errstate(all="ignore"):
-                for start in range(0, total.shape[2], _CACHED_SUBCARRIERS):
-                    part = slice(start, start + _CACHED_SUBCARRIERS)
-                    sums = total[:, :, part]
-                    for r in range(x.shape[1]):
-                        term = spare[:, :, : sums.shape[2]] if r else sums
-                        np.multiply(coefficient[:, :, r, None], x[:, None, r, part], out=term)
-                        if r:
-                            sums += term
+            total = np.empty(box_shape(box), np.complex128)
+            weights = np.concatenate([coefficient.real, coefficient.imag], axis=2)
+            for start in range(0, total.shape[2], _CACHED_SUBCARRIERS):
+                part = np.s_[:, :, start : start + _CACHED_SUBCARRIERS]
+                with np.errstate(all="ignore"):
+                    np.matmul(weights, _real_terms(x[part]), out=total[part].view(np.float64))
             return total
 
         return Tensor("complex128", self.shape, read, axes=shapes.OUTPUT_AXES)
@@ -102,6 +97,15 @@ class _Product:
             return np.add(bound, underflow, out=bound)
 
         return Tensor("float64", self.shape, read)
+
+
+def _real_terms(x: Array) -> Array:
+    """The parts of x and then of 1j * x, since c * x is c.real * x + c.imag * (1j * x)."""
+    count = x.shape[1]
+    terms = np.empty((len(x), 2 * count, x.shape[2]), np.complex128)
+    terms[:, :count], terms[:, count:].imag = x, x.real
+    np.negative(x.imag, out=terms[:, count:].real)
+    return terms.view(np.float64)
 
 
 class InterpReference(Reference):
