@@ -160,6 +160,7 @@ def test_a_large_file_is_read_a_part_at_a_time():
     blocked = {"format": cann.FRACTAL_NZ, "shape": (256, 256, 16, 16), "original": (4096, 4096)}
     path = write(file_name(), [], [cann.tensor(b"", dtype=1, size=64 << 20, **blocked)])
     os.truncate(path, path.stat().st_size + (64 << 20))
+    next(adump.open(path).ops[0].outputs[0].blocks())  # a process's first read sets memory aside
     tracemalloc.start()
     try:
         assert sum(block.size for block in adump.open(path).ops[0].outputs[0].blocks()) == 4096**2
