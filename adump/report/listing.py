@@ -233,6 +233,8 @@ def nonfinite_lines(
             yield from field("cause", "it read memory that was allocated and never filled")
         yield from field("inputs", _counts(first.inputs) or "all finite")
         yield from field("outputs", _counts(first.outputs) or "all finite")
+        if first.op.train_step is not None:
+            yield from field("when", f"in training step {first.op.train_step}")
         if first.op.call_site:
             yield from field("source", first.op.call_site)
         yield from _show_next(dump, first.op.index)

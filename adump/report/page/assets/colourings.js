@@ -1,11 +1,11 @@
 // What the colours of a tensor's map can stand for.
-import { colour } from "./charts.js";
 import { magnitude } from "./elements.js";
 import { figure } from "./numbers.js";
 
 const LOWEST_POWER = -3; // of error over bound; anything smaller has the same colour
 
-/** By key: a title, and `paint(elements)`, which gives each one's `level` from 0 to 1. */
+/** By key: a title, and `paint(elements)`, which gives each one's `level` from 0 to 1.
+ * Its `scale` names the theme's colours. */
 export function colouringsOf(tensor) {
   const isComplex = tensor.dtype.startsWith("complex");
   const sides = tensor.hasExpected ? ["got", "expected"] : ["got"];
@@ -50,10 +50,10 @@ function paintRatio(elements) {
     level,
     value: ({ ratio }) => ratio,
     scale: [
-      [0, colour("map-zero")],
-      [0.5, colour("map-within")],
-      [0.5, colour("map-outside")],
-      [1, colour("map-worst")],
+      [0, "map-zero"],
+      [0.5, "map-within"],
+      [0.5, "map-outside"],
+      [1, "map-worst"],
     ],
     marks: ["0", "bound", figure(10 ** top)],
   };
@@ -72,7 +72,7 @@ function paintValues(value, alike = [value]) {
     const top = finite.reduce((largest, one) => Math.max(largest, Math.abs(one)), 0) || 1;
     const isSigned = finite.some((one) => one < 0);
     const share = (element) => Math.min(Math.max(value(element) / top, -1), 1);
-    const [low, zero, high] = ["map-negative", "map-zero", "map-positive"].map(colour);
+    const [low, zero, high] = ["map-negative", "map-zero", "map-positive"];
     return {
       value,
       level: (element) => (isSigned ? (share(element) + 1) / 2 : share(element)),

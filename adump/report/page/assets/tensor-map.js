@@ -33,7 +33,8 @@ function oddColoursIn({ tensor, cells, colouring }) {
 /** `view` has the `tensor`, `plane`, `cells`, `colouring` and the `chosen` index. */
 export function mapFigure({ tensor, plane, cells, colouring, chosen }, width) {
   const { rows, down, across } = cells;
-  const paint = colouring.paint(rows.flat().filter((element) => element));
+  const named = colouring.paint(rows.flat().filter((element) => element));
+  const paint = { ...named, scale: named.scale.map(([place, name]) => [place, colour(name)]) };
   const each = (get) => rows.map((row) => row.map((element) => element && get(element)));
   const oddColour = (element) => oddColourOf(element, tensor, colouring);
   const height = Math.min(Math.max(down.count * 28, 70), 330);
@@ -164,7 +165,7 @@ export function mapLegend(view, isComplete) {
   const { tensor, cells, colouring } = view;
   const elements = cells.rows.flat().filter((element) => element);
   const { scale, marks } = colouring.paint(elements);
-  const stops = scale.map(([place, shade]) => `${shade} ${100 * place}%`).join(", ");
+  const stops = scale.map(([place, name]) => `var(--${name}) ${100 * place}%`).join(", ");
   const swatch = (name, text) =>
     h("span.key", h("i", { style: `background: var(--${name})` }), text);
   return [
