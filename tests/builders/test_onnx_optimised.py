@@ -157,3 +157,19 @@ def test_the_option_adds_the_optimised_graphs_nodes_or_skips_the_run(monkeypatch
     assert [op.name for op in result.ops[4:]] == ["optimised/fusion", "optimised/z"]
     assert [op.name for op in result.faults] == ["y"]
     assert adump.diff("off.h5").passed
+
+
+def test_a_fused_norm_may_add_up_its_mean_in_another_order(monkeypatch):
+    """Here it is in strict order, past an outlier such as transformers have."""
+    x = normal(16, 2048) * 0.01
+    x[:, 0], x[:, -1] = 40, -40
+    signature = "(float[16, 2048] x, float[2048] w) => (float[16, 2048] y) "
+    in_order = """<int64 axis = {1}, int64 last = {2047}, float n = {2048}, int64[1] axes = {1}> {
+        sums = CumSum(x, axis) total = Gather<axis = 1>(sums, last) column = Unsqueeze(total, axes)
+        mean = Div(column, n) centred = Sub(x, mean) squares = Mul(centred, centred)
+        variance = ReduceMean(squares, axes) deviation = Sqrt(variance) y = Div(centred, deviation) }"""
+    feed = {"x": x, "w": np.ones(2048, np.float32)}
+    path = rewritten(
+        monkeypatch, "{ y = LayerNormalization<epsilon = 0.0>(x, w) }", in_order, feed, signature
+    )
+    assert adump.diff(path, strict=True).passed

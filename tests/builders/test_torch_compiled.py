@@ -166,3 +166,18 @@ def test_a_step_that_cancels_in_its_tail_is_no_fault(tmp_path, dtype):
     seeds = torch.randn(2, 32, 256).to(dtype)
     result = diff_of(lambda: torch.compile(gelu)(x).backward(seeds), tmp_path / "run.h5")
     assert {str(op.verdict) for op in generated(result)} == {"match"}
+
+
+def test_a_cast_that_a_kernel_stores_before_it_sums_is_no_fault(tmp_path):
+    """The gradient of attention's key bias is such a sum, and zero but for that rounding."""
+
+    def joined(*heads):
+        parts = [(x * 0.35).bfloat16().permute(1, 0, 2).reshape(32, -1) for x in heads]
+        return (whole := torch.cat(parts, 1)), whole.sum(0, dtype=torch.float32)
+
+    x = torch.randn(2, 16, 32, 64, generator=torch.Generator().manual_seed(0)) + 3
+    x[0, :4] -= x[0, :4].mean(1, keepdim=True)
+    x[0, 4:] *= 1e-2
+    x[1] *= 1e-2
+    result = diff_of(lambda: torch.compile(joined)(x[0].clone(), x[1].clone()), tmp_path / "run.h5")
+    assert {str(op.verdict) for op in generated(result)} == {"match"}

@@ -34,6 +34,7 @@ _RUNS_ACROSS_JUMPS = 24
 _MOST_AT_JUMPS = 0.02  # of the elements
 _MOST_NAMED = 8
 _STEP_ROUNDINGS = 2  # units of roundoff by which one step errs, as a library's `tanh` does
+_CAST_ROUNDINGS = 1.5  # over three times the RMS, for the few sums of a tensor that cancel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,17 +115,26 @@ class NodeResult:
         """What the result loses if each step is rounded, from so many samples.
 
         Nudging the inputs does not show that for `1 + tanh(x)`, which they hardly move in its tail.
-        Generated kernels compute in float32 at the least.
+        Generated kernels compute in float32 at the least, but may store what the graph casts.
         """
-        unit, key = min(precision.unit if precision else 0, SINGLE.unit), (False, 0)
+        usual = _STEP_ROUNDINGS * min(precision.unit if precision else 0, SINGLE.unit)
+        casts = {
+            name: _CAST_ROUNDINGS * torch.finfo(dtype).eps / 2
+            for name in self.steps
+            if name != self._name and "convert_element_type" in self.evaluator.nodes[name].target
+            if (dtype := self.evaluator.described[name].dtype) in (torch.float16, torch.bfloat16)
+        }
+        unit, key = max([usual, *casts.values()]), (False, 0)
 
         def nudged(nudge: Nudge) -> Arrays:
             def change(node: Node, value: Any) -> Any:
                 is_real = torch.is_tensor(value) and value.dtype == torch.float64
                 if not is_real or _UNTOLD.fullmatch(node.target):
                     return value
-                moved = torch.from_numpy(nudge(value.numpy()))
-                return value.where(value.float() == value, moved)
+                move = torch.from_numpy(nudge(value.numpy())) - value
+                stored = self._as_typed(node, value) if node.name in casts else value.float()
+                share = casts.get(node.name, usual) / unit if unit else 0
+                return value.where(stored == value, value + share * move)
 
             return {key: self._recomputed(change=change)}
 
@@ -133,7 +143,7 @@ class NodeResult:
         def noise(samples: int) -> Arrays:
             while sensitivity().rounds < samples // 2:
                 sensitivity().refine(coherent=False)
-            return {k: _STEP_ROUNDINGS * unit * a for k, a in sensitivity().scattered.items()}
+            return {k: unit * a for k, a in sensitivity().scattered.items()}
 
         return noise
 

@@ -100,8 +100,9 @@ class _Region:
     def bounded(self, actual: Tensor, runs: Runs) -> Expected:
         if not dtypes.is_floating(actual.dtype_name):
             return exactly(self._plain.numpy())
-        kinds = {op: catalogue.kind_of(op.type) for op in self._ops if op.results and op.inputs}
-        sums = (op for op, kind in kinds.items() if kind in (Kind.SUM, Kind.PRODUCT))
+        rounding = (op for op in self._ops if op.type not in catalogue.EXACT)
+        kinds = {op: catalogue.kind_of(op.type) for op in rounding if op.results and op.inputs}
+        sums = (op for op, kind in kinds.items() if kind not in (Kind.ONE_STEP, Kind.POINTWISE))
         terms = max((longest_sum(op, op.results[0].size) for op in sums), default=1)
         stored = dtypes.precision(actual.dtype_name)
         return rounded(runs, 0, actual, Arithmetic(Kind.UNKNOWN, self._precision, stored, terms))
