@@ -167,7 +167,8 @@ def test_a_fused_norm_may_add_up_its_mean_in_another_order(monkeypatch):
     in_order = """<int64 axis = {1}, int64 last = {2047}, float n = {2048}, int64[1] axes = {1}> {
         sums = CumSum(x, axis) total = Gather<axis = 1>(sums, last) column = Unsqueeze(total, axes)
         mean = Div(column, n) centred = Sub(x, mean) squares = Mul(centred, centred)
-        variance = ReduceMean(squares, axes) deviation = Sqrt(variance) y = Div(centred, deviation) }"""
+        variance = ReduceMean(squares, axes) deviation = Sqrt(variance)
+        y = Div(centred, deviation) }"""
     feed = {"x": x, "w": np.ones(2048, np.float32)}
     path = rewritten(
         monkeypatch, "{ y = LayerNormalization<epsilon = 0.0>(x, w) }", in_order, feed, signature
