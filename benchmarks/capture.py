@@ -15,16 +15,17 @@ import adump
 from adump import OperatorInfoBuilder, TensorType
 from benchmarks.harness import RELEASE, figure, race, release_in, scratch
 
-PRINTED = {"capture_output": True, "check": True}
+PIPED = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
 SMALL_RUN = """
-import time, numpy as np, adump
+import sys, time, numpy as np, adump
 {way}
-with adump.capture("run.h5", overwrite=True, torch="torch" in globals()) as recorder:
-    step(0)
-    start = time.perf_counter()
-    for at in range(1, 10_001):
-        step(at)
-print((time.perf_counter() - start) / 10_000)
+for _ in sys.stdin:
+    with adump.capture("run.h5", overwrite=True, torch="torch" in globals()) as recorder:
+        step(0)
+        start = time.perf_counter()
+        for at in range(1, 5_001):
+            step(at)
+    print((time.perf_counter() - start) / 5_000, flush=True)
 """
 WAYS = {
     "recorder.op": """
@@ -139,17 +140,21 @@ def idle():
 
 
 def against_the_release(folder):
-    """Each in a process of its own, which prints its seconds per operator."""
+    """Each version has a process, which makes a short capture whenever it is its turn."""
+
+    def turn(process):
+        print(file=process.stdin)
+        return float(process.stdout.readline())
+
     release = release_in(folder)
     for way in WAYS if release else ():
-        taken = {"now": [], "before": []}
-        for _ in range(5):
-            for side, env in (("now", None), ("before", release)):
-                command = [sys.executable, "-c", SMALL_RUN.format(way=WAYS[way])]
-                done = subprocess.run(command, cwd=folder / "runs", env=env, **PRINTED)
-                taken[side].append(float(done.stdout))
-        now, before = map(statistics.median, taken.values())
-        figure(f"{way}: {now * 1e6:.0f} us, over commit {RELEASE}", now / before, "x", at_most=1.15)
+        command = [sys.executable, "-c", SMALL_RUN.format(way=WAYS[way])]
+        start = functools.partial(subprocess.Popen, command, cwd=folder / "runs", **PIPED)
+        with start() as ours, start(env=release) as theirs:
+            taken = [(turn(ours), turn(theirs)) for _ in range(31)]
+        now = statistics.median(seconds for seconds, _ in taken)
+        ratio = statistics.median(seconds / before for seconds, before in taken)
+        figure(f"{way}: {now * 1e6:.0f} us, over commit {RELEASE}", ratio, "x", at_most=1.15)
 
 
 if __name__ == "__main__":

@@ -199,18 +199,17 @@ def _layout_matters(tensors: Sequence[TensorInfo]) -> bool:
     """False for the common launch, of a few contiguous NumPy arrays that share no memory."""
     if len(tensors) > _MOST_COMPARED:
         return True
-    views: list[Any] = []
+    owners = set()
     for info in tensors:
         array = info.tensor
         if type(array) is not _ARRAY or not array.flags.c_contiguous:
             return True
-        for other in views:
-            # Two arrays that each own their memory share none, and that is quicker to see.
-            apart = array is not other and array.base is other.base is None
-            if not apart and _may_share_memory(array, other):
-                return True
-        views.append(array)
-    return False
+        if array.base is None:
+            owners.add(id(array))
+    if len(owners) == len(tensors):  # each owns its memory, which is quicker to see
+        return False
+    pairs = itertools.combinations([info.tensor for info in tensors], 2)
+    return any(itertools.starmap(_may_share_memory, pairs))
 
 
 def _join(group: list[Spot], buffer: Buffer) -> None:

@@ -348,7 +348,8 @@ class Recorder:
             self.follower.entered(launch)
         self.buffers.entered(launch)
         info = launch.info
-        wanted = self.wants(info.type, info.name, launch.step)
+        takes_all = not (self._paused or self._filtered)
+        wanted = takes_all or self.wants(info.type, info.name, launch.step)
         if self._settling and (wanted or info.task is not None):
             self._settle()
         sink = self._sink
@@ -374,7 +375,8 @@ class Recorder:
         if error is not None and launch.token is not None:
             launch.exception = exception_info(error, launch.info.task)
         launch.end = time.time_ns()
-        self.buffers.left(launch)
+        if launch.followed:
+            self.buffers.left(launch)
         if self.follower:
             self.follower.left(launch)
         self._record_end(launch)

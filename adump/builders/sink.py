@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from adump.builders.encoder import Encoder
 from adump.builders.harmless import pass_on_interrupt, warn
 from adump.builders.launch import Launch
 from adump.builders.settings import Settings
-from adump.builders.turns import Turns
+from adump.builders.turns import Turns, Work
 from adump.model import values
 from adump.model.info import TensorInfo
 from adump.model.records import DeviceInfo, ExceptionInfo, Status
@@ -38,12 +39,9 @@ class Sink:
         self._max_bytes = settings.max_bytes
         self._encoder = Encoder(writer, settings)
         self._unrecorded: list[str] = []
-
-    def begin(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
-        self.turns.take(self._begin, launch, tensors)
-
-    def end(self, launch: Launch, tensors: Sequence[TensorInfo]) -> None:
-        self.turns.take(self._end, launch, tensors)
+        # Each takes a launch and its tensors. Methods would cost every operator two more calls.
+        self.begin: Work = partial(self.turns.take, self._begin)
+        self.end: Work = partial(self.turns.take, self._end)
 
     def report(
         self,

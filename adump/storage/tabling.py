@@ -38,7 +38,8 @@ class Tables:
         self._tensors = Spool(op="q", form="I", after="?", address="q", buffer="q", digest="32s")
         self._markers = Spool(kind="q", id="q", op="q")
         self._spools = self._begins, self._ends, self._tensors, self._markers
-        self._held = 0
+        self._held = self._longest_name = 0
+        self._has_buffers = False
         self._types: dict[str, int] = {}
         self._forms: dict[tuple[Any, ...], int] = {}
 
@@ -76,6 +77,8 @@ class Tables:
             time = -1 if record.time is None else record.time
             parent = -1 if record.parent is None else record.parent
             name = record.name.encode("utf-8", "backslashreplace")  # packing cuts it as `cell` does
+            if len(name) > self._longest_name:
+                self._longest_name = len(name)
             spool.newest += spool.pack(address, kind, record.step, parent, time, name)
             ended = False
         elif isinstance(record, End):
@@ -93,7 +96,9 @@ class Tables:
                 key = t.role, t.slot, t.name, t.dtype, t.big_endian, t.shape, t.strides
                 form = forms.setdefault(key, len(forms))
                 at = NO_DATA if t.address is None else OWN_DATASET if t.compressed else t.address
-                buffer = t.place.buffer if t.place and t.place.version is not None else _NO_BUFFER
+                buffer = _NO_BUFFER
+                if t.place and t.place.version is not None:
+                    buffer, self._has_buffers = t.place.buffer, True
                 digest = t.digest.encode("ascii", "replace")
                 rows.newest += rows.pack(address, op, form, ended, at, buffer, digest)
 
@@ -105,8 +110,8 @@ class Tables:
 
     def operators(self) -> Batches:
         types = np.array([cell(text) for text in self._types] or [b""])
-        names = (np.strings.str_len(rows["name"]).max() for rows in self._begins.batches())
-        widths = {"type": types.itemsize, "name": int(max(names, default=0)) or 1}
+        longest = min(self._longest_name, self._begins.dtype["name"].itemsize)
+        widths = {"type": types.itemsize, "name": longest or 1}
 
         def batches() -> Iterator[Array]:
             first, ends = 0, _Ends(self._ends)
@@ -127,7 +132,7 @@ class Tables:
         described = [_describe(*key) for key in self._forms]
         texts = [name for name, kind in TENSORS.items() if kind == "S"]
         widths = {name: max((len(f[name]) for f in described), default=0) or 1 for name in texts}
-        if any((rows["buffer"] != _NO_BUFFER).any() for rows in self._tensors.batches()):
+        if self._has_buffers:
             widths["buffer"] = self._tensors.dtype["buffer"].itemsize
         forms = np.zeros(len(described), table_dtype(TENSORS, widths))
         for name in (*texts, "role", "slot"):
