@@ -67,17 +67,24 @@ def release_in(folder):
 
 def diff_figures(name, paths, code, most_megabytes, release=None):
     """A diff's time and peak, with the extra `fast` and without, and against the release."""
-    command, taken = [*ADUMP, "diff", *paths], {}
+    ways = {"with the extra": "", "without it": "0"}
+    environments = {way: {**os.environ, "ADUMP_FAST": choice} for way, choice in ways.items()}
+    environments |= {RELEASE: release} if release else {}
     os.sync()
-    for way, choice in (("with the extra", ""), ("without it", "0")):
-        taken[way], peak = measure(command, [code], env={**os.environ, "ADUMP_FAST": choice})
+    rounds = [
+        [measure([*ADUMP, "diff", *paths], [code], env=env) for env in environments.values()]
+        for _ in range(3)
+    ]
+    taken = {}
+    for way, runs in zip(environments, zip(*rounds, strict=True), strict=True):
+        taken[way] = statistics.median(seconds for seconds, _ in runs)
         figure(f"{name}, {way}: time", taken[way], "s")
-        figure(f"{name}, {way}: peak", peak, "MB", at_most=most_megabytes)
-    if release:
-        before, _ = measure(command, [code], env=release)
-        figure(f"{name}, commit {RELEASE}: time", before, "s")
-        for way, seconds in taken.items():
-            figure(f"  times faster {way}", before / seconds, "x", at_least=4)
+        if way in ways:
+            figure(
+                f"{name}, {way}: peak", max(peak for _, peak in runs), "MB", at_most=most_megabytes
+            )
+    for way in ways if release else ():
+        figure(f"  times faster {way}", taken[RELEASE] / taken[way], "x", at_least=4)
 
 
 def figure(name, value, unit="", *, at_least=None, at_most=None):

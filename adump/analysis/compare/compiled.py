@@ -4,6 +4,7 @@ Only `fast.py` imports this. Each element is judged in float64, by the same oper
 `ElementCheck.judge`. The compiler may reorder the sums, and nothing else.
 """
 
+import contextlib
 import math
 import threading
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _MODULUS_DOUBT, _SMALLEST_PART = 1e-14, 1e-140
 _NO_BOUND = np.empty(0)
 
 _jit: Any = numba.njit
+_helper: Any = numba.extending.register_jitable  # it stays a function, so a cache can name it
 _compiling = threading.Lock()
 
 
@@ -65,24 +67,29 @@ def _larger(context: Any, first: Any, second: Any) -> Any:
     return numba.float64(numba.float64, numba.float64), generate
 
 
+@_helper  # type: ignore[untyped-decorator]
 def _from_bfloat16(bits: Any) -> Any:
     return np.uint32(bits << 16).view(np.float32)
 
 
+@_helper  # type: ignore[untyped-decorator]
 def _as_it_is(value: Any) -> Any:
     return value
 
 
+@_helper  # type: ignore[untyped-decorator]
 def _double_ordinal(value: Any) -> Any:
     bits = np.float64(value).view(np.int64)
     return -(bits & 0x7FFF_FFFF_FFFF_FFFF) if bits < 0 else bits
 
 
+@_helper  # type: ignore[untyped-decorator]
 def _single_ordinal(value: Any) -> Any:
     bits = np.float32(value).view(np.int32)
     return np.int32(-(bits & 0x7FFF_FFFF)) if bits < 0 else bits
 
 
+@_helper  # type: ignore[untyped-decorator]
 def _bfloat16_ordinal(value: Any) -> Any:
     bits = np.float32(value).view(np.int32)
     size = np.int32(np.int32((bits & 0x7FFF_FFFF) + 0x7FFF + (bits >> 16 & 1)) >> 16)
@@ -93,10 +100,10 @@ def _bfloat16_ordinal(value: Any) -> Any:
 def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Callable[..., Any]:
     sides = [_parts(np.empty(0, dtype)).dtype for dtype in (actual_type, expected_type)]
     load_actual, load_expected = (
-        _jit(_from_bfloat16 if side.itemsize == 2 else _as_it_is) for side in sides
+        _from_bfloat16 if side.itemsize == 2 else _as_it_is for side in sides
     )
     narrower = min(side.itemsize for side in sides)
-    ordinal = _jit({2: _bfloat16_ordinal, 4: _single_ordinal, 8: _double_ordinal}[narrower])
+    ordinal = {2: _bfloat16_ordinal, 4: _single_ordinal, 8: _double_ordinal}[narrower]
     unsigned = np.uint64 if narrower == 8 else np.uint32
     is_complex = actual_type.kind == "c"
     parts = 2 if is_complex else 1
@@ -169,5 +176,10 @@ def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Cal
         for dtype in (*sides, _NO_BOUND.dtype)
     ]
     signature = (*arrays, types.float64, types.float64)
-    compiled: Callable[..., Any] = _jit(signature, nogil=True, error_model="numpy")(kernel)
-    return compiled
+    # Numba's cache has a file for each name. Processes that shared one could mix up their entries.
+    kernel.__qualname__ = f"kernel_{actual_type.name}_{expected_type.name}_{by_tolerance}"
+    compiled = _jit(nogil=True, error_model="numpy")(kernel)
+    with contextlib.suppress(RuntimeError):  # no folder can be written to
+        compiled.enable_caching()
+    function: Callable[..., Any] = compiled.compile(signature)
+    return function

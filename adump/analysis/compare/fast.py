@@ -12,8 +12,8 @@ from adump.model.dtypes import Array
 
 AddRun = Callable[[Array, Array, Tolerance | Array], Sums | None]
 
-# Importing Numba and compiling for one pair of types takes about 1.5 s. NumPy loses that much on
-# this many bytes, counted on the wider side.
+# Starting Numba takes about 1.5 s, unless it has met the pair of types before. NumPy loses that
+# much on this many bytes, counted on the wider side.
 WORTH_BYTES = 4 << 30
 _HINT_FROM = 2 * WORTH_BYTES  # below this, the gain is too small to mention
 

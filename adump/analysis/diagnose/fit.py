@@ -5,7 +5,14 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, V, View, numbers
+from adump.analysis.diagnose.hypothesis import (
+    Hypothesis,
+    NoPrediction,
+    V,
+    View,
+    finite_or_zero,
+    numbers,
+)
 from adump.analysis.diagnose.location import Location
 from adump.model.dtypes import Array
 
@@ -87,7 +94,7 @@ def measure(
     hypothesis: Hypothesis[V], view: V, values: Array, claimed: Array, location: Location
 ) -> Fit:
     near = view.near(values)
-    miss = np.nan_to_num(np.abs(view.actual - values), nan=0, posinf=0)
+    miss = finite_or_zero(np.abs(view.actual - values))
     if hypothesis.bound:
         near |= miss <= 2 * np.atleast_1d(hypothesis.bound(view.box))
     wrong, off = view.bad & claimed, claimed & ~near
@@ -96,18 +103,18 @@ def measure(
     roundings = miss[compared] / view.scale[compared] / (view.unit or 1.0)
     hit = wrong & near
     if view.unit:
-        error = np.nan_to_num(np.abs(view.residual[hit]), nan=np.inf)
-        finest = np.nan_to_num(view.unit * np.abs(view.actual[hit]) / 4, nan=0, posinf=0)
+        error = np.fmin(np.abs(view.residual[hit]), np.inf)  # NaN is as far off as can be
+        finest = finite_or_zero(view.unit * np.abs(view.actual[hit]) / 4)
         bits = np.log2(error / np.maximum(miss[hit], finest))
-        evidence = float(np.nan_to_num(bits).clip(0, _MOST_BITS).sum())
+        evidence = float(np.fmin(np.fmax(bits, 0), _MOST_BITS).sum())
     else:
         evidence = _BITS_PER_EXACT_VALUE * int(hit.sum())
     return Fit(
-        wrong=int(view.bad.sum()),
-        claimed=int(wrong.sum()),
-        missed=int((wrong & off).sum()),
-        spoilt=int(spoilt.sum()),
-        spoilt_inside=int((spoilt & inside).sum()),
+        wrong=int(np.count_nonzero(view.bad)),
+        claimed=int(np.count_nonzero(wrong)),
+        missed=int(np.count_nonzero(wrong & off)),
+        spoilt=int(np.count_nonzero(spoilt)),
+        spoilt_inside=int(np.count_nonzero(spoilt & inside)),
         compared=roundings.size,
         squares=0.0 if hypothesis.bound else float(np.square(roundings).sum()),
         evidence=evidence,

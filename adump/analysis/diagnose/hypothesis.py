@@ -26,6 +26,11 @@ def numbers(values: Array) -> Array:
     return np.atleast_1d(values).astype("c16" if values.dtype.kind == "c" else "f8", copy=False)
 
 
+def finite_or_zero(sizes: Array) -> Array:
+    """Magnitudes, with 0 for NaN and infinity. They are copied only if they hold any."""
+    return sizes if sizes.max(initial=0) < np.inf else np.nan_to_num(sizes, nan=0, posinf=0)
+
+
 def typical(values: Array) -> float:
     """The median magnitude of a sample, less zeros and values that are not finite."""
     sizes = np.abs(values.ravel()[:: (values.size // 1024) | 1])
@@ -56,7 +61,7 @@ class View:
     @cached_property
     def scale(self) -> Array:
         """The size that each element's rounding is relative to."""
-        size = np.nan_to_num(np.abs(self.actual), nan=0, posinf=0)
+        size = finite_or_zero(np.abs(self.actual))
         return np.asarray(size + (typical(self.actual) or typical(self.expected) or 1.0))
 
     @cached_property
@@ -64,7 +69,7 @@ class View:
         """How far a prediction may be off: twice the bound, which grows with the actual values."""
         if not self.unit:
             return np.zeros(self.actual.shape)
-        allowed = np.nan_to_num(self.allowed, nan=0, posinf=0)
+        allowed = finite_or_zero(self.allowed)
         relative = typical(allowed / (np.abs(self.expected) + typical(self.expected)))
         relative = max(min(relative, self.unit**0.5), self.unit)
         return np.asarray(2 * np.maximum(allowed, relative * self.scale))

@@ -17,6 +17,7 @@ from adump.analysis.diagnose.fit import Fit, is_promising, measure, prediction
 from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, View
 from adump.analysis.diagnose.mismatch import Mismatch
 from adump.analysis.diagnose.windows import Windows
+from adump.model import threads
 from adump.model.errors import DamageError
 
 # Thousands of changes to a call are tried, so one must be this unlikely to fit by chance.
@@ -209,24 +210,30 @@ class Search:
     def _whole(self, finding: Finding) -> Finding | None:
         """The finding with its fit on the whole tensor, if it holds there."""
         hypothesis, location = finding.hypothesis, self.mismatch.location
-        views: Iterable[View]
+
+        @np.errstate(all="ignore")
+        def measured(view: View) -> tuple[int, Fit | None]:
+            predicted = prediction(hypothesis, view)
+            return view.actual.size, predicted and measure(hypothesis, view, *predicted, location)
+
+        parts: Iterable[tuple[int, Fit | None]]
         if finding.explainer.changes_call:
             assert self.windows is not None
             assert self._call is not None
             if self._is_whole(self._call):
                 return finding
-            views = self.windows.all()
+            parts = map(measured, self.windows.all())
         elif self.mismatch.in_view:
             return finding
         else:
-            views = map(self.mismatch.view_of, location.boxes)
+            view_of = self.mismatch.view_of
+            parts = threads.in_parallel(lambda box: measured(view_of(box)), location.boxes)
         fit, seen = Fit(), 0
         try:
-            for view in views:
-                if not (predicted := prediction(hypothesis, view)):
+            for size, part in parts:
+                if part is None:
                     return None
-                fit += measure(hypothesis, view, *predicted, location)
-                seen += view.actual.size
+                fit, seen = fit + part, seen + size
                 if fit.missed + fit.spoilt_inside > hypothesis.spare * location.count:
                     return None
         except OutOfTime:
