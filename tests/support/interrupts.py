@@ -1,8 +1,10 @@
 """Interrupting a capture, and checking what it wrote. The benchmark runs this at length."""
 
+import inspect
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -129,9 +131,14 @@ def trial(point, action, sizes=(SMALL, FILLS_A_SEGMENT, OWN_DATASET), repeats=1,
         else:
             raise action
 
+    def ignored(unraisable):
+        """Python itself drops what is raised while it discards a generator."""
+        if inspect.isgenerator(unraisable.object):
+            caught.append(unraisable.exc_type)
+
     def attempt(function, *arguments):
         try:
-            with injector:
+            with mock.patch.object(sys, "unraisablehook", ignored), injector:
                 function(*arguments)
         except (KeyboardInterrupt, TimeoutError, ArithmeticError) as error:
             caught.append(type(error))
