@@ -348,7 +348,7 @@ class Recorder:
             self.follower.entered(launch)
         self.buffers.entered(launch)
         info = launch.info
-        takes_all = not (self._paused or self._filtered)
+        takes_all = not (self._paused or self._filtered)  # which spares most launches a call
         wanted = takes_all or self.wants(info.type, info.name, launch.step)
         if self._settling and (wanted or info.task is not None):
             self._settle()

@@ -34,6 +34,11 @@ def real_values(block: Array) -> Array:
         return wide.astype(np.float64, copy=False)
 
 
+def finite_or_zero(sizes: Array) -> Array:
+    """Magnitudes, with 0 for NaN and infinity. They are copied only if they hold any."""
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
+
+
 def l2_norm(values: Array) -> float:
     """The norm of flat, finite, real values, also where their squares overflow or underflow."""
     with np.errstate(all="ignore"):

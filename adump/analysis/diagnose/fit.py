@@ -5,16 +5,10 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from adump.analysis.diagnose.hypothesis import (
-    Hypothesis,
-    NoPrediction,
-    V,
-    View,
-    finite_or_zero,
-    numbers,
-)
+from adump.analysis.diagnose.hypothesis import Hypothesis, NoPrediction, V, View, numbers
 from adump.analysis.diagnose.location import Location
 from adump.model.dtypes import Array
+from adump.model.statistics import finite_or_zero
 
 NARROW_UNIT = 1e-4  # types of 16 bits and fewer round more coarsely than this
 # Misfits, in roundings. One rounding to a narrow type gives 0.2 to 0.3; sums in float32 give tens.

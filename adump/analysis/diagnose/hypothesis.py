@@ -11,6 +11,7 @@ from adump.analysis.compare.elements import CheckedBlock
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
 from adump.model.sources import Source
+from adump.model.statistics import finite_or_zero
 
 _WITNESSES = 48
 # Where a narrow type rounds, a difference in the last bit before it tips a few elements over.
@@ -24,11 +25,6 @@ class NoPrediction(Exception):
 def numbers(values: Array) -> Array:
     """Any values as float64 or complex128, with at least one axis."""
     return np.atleast_1d(values).astype("c16" if values.dtype.kind == "c" else "f8", copy=False)
-
-
-def finite_or_zero(sizes: Array) -> Array:
-    """Magnitudes, with 0 for NaN and infinity. They are copied only if they hold any."""
-    return sizes if sizes.max(initial=0) < np.inf else np.nan_to_num(sizes, nan=0, posinf=0)
 
 
 def typical(values: Array) -> float:

@@ -37,7 +37,7 @@ class Fault(NamedTuple):
 
 
 class FaultFinder:
-    """Collects the faults that a sweep finds. `split` is as `losses.split_batches` says."""
+    """Collects the faults that a sweep finds. With `split`, the runs' batches differ in size."""
 
     def __init__(
         self,

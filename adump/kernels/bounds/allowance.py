@@ -13,6 +13,7 @@ from adump.kernels.bounds.magnitudes import Magnitudes
 from adump.model import dtypes
 from adump.model.blocks import Box
 from adump.model.dtypes import Array, Precision
+from adump.model.statistics import finite_or_zero
 
 SINGLE = dtypes.precision("float32")
 _SMALLEST_NORMAL = 2.0**-126  # devices flush what is below it to zero
@@ -234,5 +235,4 @@ def _sizes(values: Array | None, box: Box) -> Array:
     """The magnitudes in a box, as float64, with 0 for what is absent or not finite."""
     if values is None:
         return _ABSENT
-    sizes = np.asarray(np.abs(dtypes.widen(values[box or ...])), np.float64)
-    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
+    return finite_or_zero(np.asarray(np.abs(dtypes.widen(values[box or ...])), np.float64))
