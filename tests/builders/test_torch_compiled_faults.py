@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 
 import adump
@@ -82,7 +83,8 @@ def swap_factors(graph):
 
 @pytest.mark.parametrize("stage", ["pre_grad_custom_pass", "joint_custom_post_pass", None])
 def test_a_wrong_pass_or_decomposition(stage):
-    table = {} if stage else {aten.mm.default: lambda x, y: torch.addmm(x, x, y)}
+    wrong = {} if stage else {aten.mm.default: lambda x, y: torch.addmm(x, x, y)}
+    table = select_decomp_table() | wrong
     compiled = torch.compile(product, backend=partial(compile_fx, decompositions=table))
     x, y = matrices()
     with config.patch({stage: swap_factors} if stage else {}):
