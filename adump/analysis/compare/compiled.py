@@ -22,6 +22,7 @@ _TILE = 2048  # elements, which stay in the first cache while they are looked at
 # A modulus here is the root of two squares. That is a few roundings from NumPy's, as long as the
 # squares do not vanish.
 _MODULUS_DOUBT, _SMALLEST_PART = 1e-14, 1e-140
+_BEYOND_A_TIE = 1 + 1e-15  # so that an element as bad as the worst does not look worse
 _NO_BOUND = np.empty(0)
 
 _jit: Any = numba.njit
@@ -68,13 +69,34 @@ def _larger(context: Any, first: Any, second: Any) -> Any:
 
 
 @_helper  # type: ignore[untyped-decorator]
-def _from_bfloat16(bits: Any) -> Any:
-    return np.uint32(bits << 16).view(np.float32)
+def _real_at(values: Any, index: int) -> Any:
+    return np.float64(values[index]), 0.0
 
 
 @_helper  # type: ignore[untyped-decorator]
-def _as_it_is(value: Any) -> Any:
-    return value
+def _bfloat16_at(bits: Any, index: int) -> Any:
+    return np.float64(np.uint32(bits[index] << 16).view(np.float32)), 0.0
+
+
+@_helper  # type: ignore[untyped-decorator]
+def _complex_at(parts: Any, index: int) -> Any:
+    return np.float64(parts[2 * index]), np.float64(parts[2 * index + 1])
+
+
+@_helper  # type: ignore[untyped-decorator]
+def _magnitude(real: float, zero: float) -> float:
+    return abs(real)
+
+
+@_helper  # type: ignore[untyped-decorator]
+def _modulus(real: float, imag: float) -> float:
+    return math.sqrt(real * real + imag * imag)
+
+
+@_helper  # type: ignore[untyped-decorator]
+def _is_tiny(real: float, imag: float) -> bool:
+    size = abs(real) + abs(imag)
+    return (size > 0) & (size < _SMALLEST_PART)
 
 
 @_helper  # type: ignore[untyped-decorator]
@@ -96,77 +118,76 @@ def _bfloat16_ordinal(value: Any) -> Any:
     return np.int32(-size) if bits < 0 else size
 
 
+@_helper  # type: ignore[untyped-decorator]
+def _apart(first: Any, second: Any) -> Any:
+    """It may wrap around, to exactly the right unsigned value."""
+    return max(first, second) - min(first, second)
+
+
 @cache
 def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Callable[..., Any]:
     sides = [_parts(np.empty(0, dtype)).dtype for dtype in (actual_type, expected_type)]
-    load_actual, load_expected = (
-        _from_bfloat16 if side.itemsize == 2 else _as_it_is for side in sides
-    )
     narrower = min(side.itemsize for side in sides)
     ordinal = {2: _bfloat16_ordinal, 4: _single_ordinal, 8: _double_ordinal}[narrower]
     unsigned = np.uint64 if narrower == 8 else np.uint32
     is_complex = actual_type.kind == "c"
-    parts = 2 if is_complex else 1
+    parts, modulus = (2, _modulus) if is_complex else (1, _magnitude)
+    squares_can_vanish = is_complex and any(side.itemsize == 8 for side in sides)
+    actual_at, expected_at = (
+        _complex_at if is_complex else _bfloat16_at if side.itemsize == 2 else _real_at
+        for side in sides
+    )
 
     def kernel(actual: Array, expected: Array, bound: Array, rtol: float, atol: float) -> Any:
-        doubtful: Any = 0
+        doubtful: Any = False
         mismatched: Any = 0
         worst = 0
         max_error = total = offset = offset_imag = aa = ee = dd = ae = largest = 0.0
         worst_ratio = worst_error = 0.0
         ulp = unsigned(0)
-        ratios, errors = np.empty(_TILE), np.empty(_TILE)
         for start in range(0, actual.size // parts, _TILE):
             got = actual[parts * start : parts * (start + _TILE)]
             due = expected[parts * start : parts * (start + _TILE)]
             limits = bound[start : start + _TILE]
-            tile_ratio = tile_error = 0.0
+            tile_error, to_beat = 0.0, worst_ratio * _BEYOND_A_TIE
+            has_worse: Any = False
             for i in range(got.size // parts):
-                a = np.float64(load_actual(got[parts * i]))
-                e = np.float64(load_expected(due[parts * i]))
-                d = a - e
-                error, size = abs(d), abs(e)
-                offset = _plus(offset, d)
+                a, a_imag = actual_at(got, i)
+                e, e_imag = expected_at(due, i)
+                d, d_imag = a - e, a_imag - e_imag
+                error, size = modulus(d, d_imag), modulus(e, e_imag)
+                allowed = rtol * size + atol if by_tolerance else limits[i]
+                mismatched += error > allowed
+                has_worse |= error > to_beat * allowed
+                total, offset = _plus(total, error), _plus(offset, d)
                 aa, ee = _plus_product(aa, a, a), _plus_product(ee, e, e)
                 dd, ae = _plus_product(dd, d, d), _plus_product(ae, a, e)
+                tile_error = _larger(tile_error, error)
+                if by_tolerance:
+                    largest = _larger(largest, size)
+                    ulp = max(ulp, unsigned(_apart(ordinal(a), ordinal(e))))
+                    if is_complex:
+                        ulp = max(ulp, unsigned(_apart(ordinal(a_imag), ordinal(e_imag))))
                 if is_complex:
-                    a_imag, e_imag = np.float64(got[2 * i + 1]), np.float64(due[2 * i + 1])
-                    d_imag = a_imag - e_imag
                     offset_imag = _plus(offset_imag, d_imag)
                     aa, ee = _plus_product(aa, a_imag, a_imag), _plus_product(ee, e_imag, e_imag)
                     dd, ae = _plus_product(dd, d_imag, d_imag), _plus_product(ae, a_imag, e_imag)
-                    error, size = error + abs(d_imag), size + abs(e_imag)
-                    doubtful += (error > 0) & (error < _SMALLEST_PART)
-                    doubtful += (size > 0) & (size < _SMALLEST_PART)
-                    error = np.float64(math.sqrt(d * d + d_imag * d_imag))
-                    size = np.float64(math.sqrt(e * e + e_imag * e_imag))
-                if by_tolerance:
-                    allowed = rtol * size + atol
-                    largest = _larger(largest, size)
-                else:
-                    allowed = limits[i]
-                mismatched += error > allowed
-                ratio = error / allowed
-                ratio = ratio if ratio > 0 else np.float64(0)  # also for 0 / 0, or a bound of NaN
-                if is_complex:
-                    doubtful += abs(ratio - 1) < _MODULUS_DOUBT
-                total = _plus(total, error)
-                ratios[i], errors[i] = ratio, error
-                tile_ratio, tile_error = _larger(tile_ratio, ratio), _larger(tile_error, error)
+                    doubtful |= abs(error - allowed) < _MODULUS_DOUBT * error
+                if squares_can_vanish:
+                    doubtful |= _is_tiny(d, d_imag) | (by_tolerance & _is_tiny(e, e_imag))
             if not aa + ee < np.inf:
-                doubtful = 1
+                doubtful = True
                 break
             max_error = _larger(max_error, tile_error)
-            if tile_ratio > worst_ratio or (tile_ratio == np.inf and tile_error > worst_error):
+            # Dividing is slow, so only a tile that holds a worse element is searched for it.
+            if has_worse or (worst_ratio == np.inf and tile_error > worst_error):
                 for i in range(got.size // parts):
-                    larger = ratios[i] == np.inf and errors[i] > worst_error
-                    if ratios[i] > worst_ratio or larger:
-                        worst, worst_ratio, worst_error = start + i, ratios[i], errors[i]
-            if by_tolerance:
-                for i in range(got.size):
-                    first, second = ordinal(load_actual(got[i])), ordinal(load_expected(due[i]))
-                    steps = unsigned(unsigned(max(first, second)) - unsigned(min(first, second)))
-                    ulp = steps if steps > ulp else ulp
+                    a, a_imag = actual_at(got, i)
+                    e, e_imag = expected_at(due, i)
+                    error, size = modulus(a - e, a_imag - e_imag), modulus(e, e_imag)
+                    ratio = error / (rtol * size + atol if by_tolerance else limits[i])
+                    if ratio > worst_ratio or (ratio == np.inf and error > worst_error):
+                        worst, worst_ratio, worst_error = start + i, ratio, error
         signed = complex(offset, offset_imag)
         return doubtful, mismatched, worst, max_error, total, signed, aa, ee, dd, ae, largest, ulp
 
