@@ -8,6 +8,7 @@ from adump.kernels.expected import Expected
 from adump.model import dtypes
 from adump.model.blocks import Box
 from adump.model.dtypes import Array
+from adump.model.statistics import dot
 from adump.model.tensor import Tensor
 
 
@@ -33,7 +34,7 @@ def with_overflow(expected: Expected, actual: Tensor) -> Expected:
         due = exact.read(box)
         with np.errstate(all="ignore"):
             parts = np.ravel(due).view(due.real.dtype)
-            if max(parts.max(initial=0), -parts.min(initial=0)) < stored.largest / 2:
+            if _all_below(parts, stored.largest / 2):
                 return due
             got, allowed = dtypes.widen(actual.read(box)), bound.read(box)
             if due.dtype.kind != "c":
@@ -46,3 +47,8 @@ def with_overflow(expected: Expected, actual: Tensor) -> Expected:
             return found
 
     return replace(expected, values=replace(exact, source=read))
+
+
+def _all_below(values: Array, limit: float) -> bool:
+    """In size. The norm takes one pass and mostly settles it."""
+    return bool(np.sqrt(dot(values, values)) < limit or max(values.max(), -values.min()) < limit)

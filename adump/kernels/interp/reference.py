@@ -23,7 +23,7 @@ from adump.kernels.expected import (
 )
 from adump.kernels.interp import shapes
 from adump.model import dtypes
-from adump.model.blocks import Box, box_shape, whole
+from adump.model.blocks import Box, whole
 from adump.model.dtypes import Array, Precision
 from adump.model.errors import AdumpError
 from adump.model.operator import Operator
@@ -32,7 +32,6 @@ from adump.model.tensor import Tensor
 # Rearranged arithmetic, such as three multiplications or the slope form, exceeds the textbook
 # bound. In a 16-bit type a margin of 8 would let errors of several percent through.
 _MARGIN, _NARROW_MARGIN = 8.0, 1.0
-_CACHED_SUBCARRIERS = 2048  # at a time, so that their terms stay in cache
 
 
 def interp_reference(x: Any, coefficient: Any) -> Array:
@@ -73,13 +72,9 @@ class _Product:
     def values(self, change: Callable[[Array, Array], Any] = lambda c, x: (c, x)) -> Tensor:
         def read(box: Box) -> Array:
             coefficient, x = change(*self.factors(box))
-            total = np.empty(box_shape(box), np.complex128)
             weights = np.concatenate([coefficient.real, coefficient.imag], axis=2)
-            for start in range(0, total.shape[2], _CACHED_SUBCARRIERS):
-                part = np.s_[:, :, start : start + _CACHED_SUBCARRIERS]
-                with np.errstate(all="ignore"):
-                    np.matmul(weights, _real_terms(x[part]), out=total[part].view(np.float64))
-            return total
+            with np.errstate(all="ignore"):
+                return np.asarray(np.matmul(weights, _real_terms(x)).view(np.complex128))
 
         return Tensor("complex128", self.shape, read, axes=shapes.OUTPUT_AXES)
 
@@ -103,8 +98,8 @@ def _real_terms(x: Array) -> Array:
     """The parts of x and then of 1j * x, since c * x is c.real * x + c.imag * (1j * x)."""
     count = x.shape[1]
     terms = np.empty((len(x), 2 * count, x.shape[2]), np.complex128)
-    terms[:, :count], terms[:, count:].imag = x, x.real
-    np.negative(x.imag, out=terms[:, count:].real)
+    terms[:, :count] = x
+    np.multiply(x, 1j, out=terms[:, count:])
     return terms.view(np.float64)
 
 
