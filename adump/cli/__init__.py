@@ -28,6 +28,8 @@ from adump.cli import (
 from adump.model.errors import AdumpError, AdumpWarning
 from adump.report.text import safe
 
+_OBJECTS_PER_COLLECTION = 20_000  # with Python's 700, imports spend a fifth of their time on it
+
 
 class _Group(click.Group):
     def main(self, args: Any = None, *rest: Any, **more: Any) -> Any:
@@ -75,8 +77,11 @@ def main() -> None:
     Exit status: 0 success; 1 a difference, a failed operator or damage was found; 2 the command
     could not run. Start with `adump demo`.
     """
-    if click.get_current_context().invoked_subcommand != "run":  # its script's objects must end
+    context = click.get_current_context()
+    if context.invoked_subcommand != "run":  # its script's objects must end
         atexit.register(_skip_last_collection)
+        if context.obj:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def _skip_last_collection() -> None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from adump.storage.repacked import Dataset
 
 # To bound memory, only the last two generations of this many small digests are remembered.
-_GENERATION = 1 << 16
+_GENERATION = 1 << 15
 _DEFLATE_RATIO = 1040  # no deflate stream expands further
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from adump.builders import active, capturing
+from adump.builders import active
 from adump.kernels.interp import shapes
 from adump.model import adapters, codes, threads
 from adump.model.blocks import Shape
@@ -36,6 +36,8 @@ def interp_with_coeff(
     tensors are multiplied on their device. Inside a capture the call records itself, under `name`
     if one is given.
     """
+    from adump.builders import capturing  # it loads h5py, which a diff need not wait for
+
     recorder, name = capturing.current_recorder(), name or "interp_with_coeff"
     covered = active.COVERED.get() == shapes.OP_TYPE
     if recorder is None or covered or not recorder.wants(shapes.OP_TYPE, name):
