@@ -136,6 +136,82 @@ def test_a_wrong_tensor_with_several_readers_is_one_fault():
     assert len(against_eager(port).faults) == 1
 
 
+class Turns(nn.Module):
+    def __init__(self, swapped):
+        super().__init__()
+        self.swapped = swapped
+
+    def forward(self, x):
+        return (x.sin(), x.cos()) if self.swapped else (x.cos(), x.sin())
+
+
+class Mix(nn.Module):
+    def forward(self, x, first, second):
+        return x * first + x.flip(-1) * second
+
+
+class Turning(nn.Module):
+    def __init__(self, swapped):
+        super().__init__()
+        self.turns, self.mix = Turns(swapped), Mix()
+
+    def forward(self, x):
+        return self.mix(x, *self.turns(x * 3))
+
+
+def test_results_in_the_wrong_order_are_the_fault_of_who_returned_them():
+    x = torch.linspace(-1, 2, 48).view(4, 12)
+    result = compare(lambda: Turning(swapped=True)(x.bfloat16()), lambda: Turning(False)(x))
+    assert blamed(result) == ["turns"]
+    assert "turns returns another tensor as its output 0" in result.first_fault.reason
+
+
+def test_a_module_that_is_no_member_counts_as_its_caller():
+    def with_helper(helper):
+        model = Decoder()
+        model.layers[1].act.forward = lambda x: helper(x)
+        return lambda: model(IDS)
+
+    with torch.no_grad():
+        result = compare(with_helper(nn.LeakyReLU(0.2)), with_helper(nn.LeakyReLU(0.1)))
+    assert blamed(result) == ["layers.1.act"]
+
+
+def test_a_call_that_is_left_out_is_the_fault_of_the_caller():
+    def twice(model):
+        model(IDS), model(IDS // 2)
+
+    port, golden, kept = Decoder(fused=True), Decoder(), []
+    attention = port.layers[1].attention
+
+    def with_stale_values(x):
+        kept[:] = kept or [attention.v(x)]
+        parts = (
+            t.unflatten(-1, (2, -1)).transpose(1, 2)
+            for t in (attention.q(x), attention.k(x), *kept)
+        )
+        mixed = nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+        return attention.o(mixed.transpose(1, 2).flatten(2))
+
+    attention.forward = with_stale_values
+    with torch.no_grad():
+        result = compare(lambda: twice(port), lambda: twice(golden))
+    assert set(blamed(result)) == {"layers.1.attention"}
+
+
+def test_a_fault_in_an_optimizer_names_its_parameter(cli):
+    def train(dtype, eps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8, bias=False)).to(dtype)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1, eps=eps)
+        x = torch.linspace(-1, 2, 32).view(4, 8).to(dtype)
+        return lambda: (model(x).square().mean().backward(), optimizer.step())
+
+    (fault,) = compare(train(torch.bfloat16, 1e-3), train(torch.float32, 1e-8)).faults
+    assert "0.weight" in fault.variables.values()
+    assert "0.weight" in cli("diff", "a.h5", "e.h5").out.partition("aten.add_")[2]
+
+
 def test_an_onnx_output_counts_though_a_later_node_reads_it():
     def run(scale):
         text = f"""(float[4, 8] x) => (float[4, 8] hidden, float[4, 8] scores) {{

@@ -169,6 +169,17 @@ def test_another_correct_kernel_passes(op_type, function, kernel, scale, dtype):
     assert verdict(op_type, lambda: function(x), kernel) == "match"
 
 
+@pytest.mark.parametrize(("tiny", "due"), [(1e-38, "match"), (2e-38, "fault")])
+def test_a_product_may_read_subnormal_inputs_as_zero(tiny, due):
+    a, b = torch.full((4, 8), tiny), 100 * torch.randn(8, 16)
+    a[:, 0] = 1e-36
+
+    def flushing(kernel, a, b):
+        return torch.outer(a[:, 0], b[0])
+
+    assert verdict("aten.mm.default", lambda: a @ b, flushing) == due
+
+
 def test_inputs_rounded_to_bfloat16_are_a_fault_in_float32():
     x = torch.randn(16, 4096)
 

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from adump.analysis.regions.boundaries import Scope, enclosing
+from adump.analysis.regions.calls import Calls
 from adump.analysis.regions.ends import End
 from adump.analysis.regions.evidence import Evidence
 from adump.analysis.regions.likeness import SINGLE, gap
@@ -20,7 +21,6 @@ from adump.kernels.registry import References
 from adump.model import dtypes
 from adump.model.dump import Use
 from adump.model.operator import Operator
-from adump.model.structure import ModuleCall
 
 _MOST_VISITED = 5000
 _MOST_NAMED = 12  # operators in the description of a region
@@ -45,10 +45,10 @@ class FaultFinder:
         scopes: Sequence[Mapping[int, Scope]],
         partners: Mapping[int, int],
         references: References,
-        outermost: Sequence[ModuleCall],
+        calls: Sequence[Calls],
         split: bool,
     ) -> None:
-        self._outermost = outermost
+        self._calls, self._their_calls = calls
         self.faults: list[Fault] = []
         self._sweep, self._scopes, self._split = sweep, scopes, split
         self._ours, self._theirs = sweep.checker.ours, sweep.checker.theirs
@@ -80,11 +80,16 @@ class FaultFinder:
             name = self._ours.program.tensor(data[0]).variable
             return Fault(0, index, standing, index, name or (0, index), match.real_rows is not None)
         side, module, cause = 0, None, None
-        if ours:
+        if misreturned := self._misreturned(site, match.theirs, ours, theirs):
+            op, module, cause = misreturned
+            ours = theirs = []
+        elif ours:
             op, cause = self._culprit(ours, theirs)
             module = None if cause else self._around(site, ours)
         elif theirs and theirs[0].index not in self._paired:
             side, op = 1, theirs[0]
+            if op.module in self._working and self._lacks_call(op):
+                module = _common(op.module, self._ours.program.ops[site.op].module)
         else:
             op, module = self._miswired(site, match.theirs)
             if (reader := self._ours.program.ops[site.op]).type == USER and not theirs:
@@ -95,8 +100,10 @@ class FaultFinder:
                 module = theirs[0].module
             elif theirs and op.index == site.op:
                 module = _common(op.module, theirs[0].module)
-        if module == "" and not side:  # the paths of its children do not begin with the model's
-            module = next((call.path for call in self._outermost if op.index in call.ops), "")
+        calls = self._their_calls if side else self._calls
+        if module == "":
+            module = calls.model_at(op.index)
+        module = calls.member_around(op.module if module is None else module)
         does = _described(ours), _described(theirs)
         positions = tuple(tuple(other.index for other in ops) for ops in (ours, theirs))
         facts = *does, match.gap.error, found.by_growth, positions
@@ -106,14 +113,16 @@ class FaultFinder:
             side, op = 0, op if ours else self._ours.program.ops[site.op]
             group = "gradients", self._theirs.program.ops[match.theirs.op].train_step
         check = self._evidence.of_region(found, theirs, (op.type, *does))
-        standing = Standing(
-            Logic.DIFFERS, cause or causes.LogicDiffers(*facts), check, module=module
+        cause, variable = (
+            cause or causes.LogicDiffers(*facts),
+            self._ours.program.tensor(site).variable,
         )
+        standing = Standing(Logic.DIFFERS, cause, check, module=module, variable=variable)
         spoilt = self._writer(site) if self._ours.program.ops[site.op].type == USER else site.op
         return Fault(side, op.index, standing, spoilt, group, match.real_rows is not None)
 
     def _group(
-        self, site: Use, side: int, op: Operator, module: str | None, only_passes_on: bool
+        self, site: Use, side: int, op: Operator, module: str, only_passes_on: bool
     ) -> Hashable:
         """Faults in one call of a module are one mistake. So is a tensor that was already blamed,
         or whose maker was, when it reaches another reader."""
@@ -125,6 +134,45 @@ class FaultFinder:
         for index in writers if side else [*writers, op.index]:
             self._groups.setdefault(index, group)
         return group
+
+    def _operands(
+        self, ours: Sequence[Operator], theirs: Sequence[Operator]
+    ) -> Iterator[tuple[Use, Use]]:
+        """The reads of two regions side by side, if they have the same operators."""
+        if [op.type for op in ours] == [op.type for op in theirs]:
+            for op, partner in zip(ours, theirs, strict=True):
+                reads = (
+                    self._ours.program.reads(op.index),
+                    self._theirs.program.reads(partner.index),
+                )
+                yield from zip(*reads, strict=False)
+
+    def _misreturned(
+        self, site: Use, other: Use, ours: Sequence[Operator], theirs: Sequence[Operator]
+    ) -> tuple[Operator, str, causes.Cause] | None:
+        """Both runs use a module's result alike, but ours returned another of its tensors there."""
+        program, same = self._ours.program, self._sweep.checker.hold_the_same
+        is_passed_on = not (ours or theirs or site.written)
+        for read, their_read in [(site, other)] if is_passed_on else self._operands(ours, theirs):
+            given, due = program.behind(read), self._theirs.program.behind(their_read)
+            twin = self._sweep.agreed.get(given[0]) if len(given) == len(due) == 1 else None
+            if twin is None or same(twin.theirs, *due):
+                continue
+            places = self._their_calls.places_of(their_read)
+            for place in filter(places.__contains__, self._calls.places_of(read)):
+                what = f"{place.path} returns another tensor as its output {place.position}"
+                return program.ops[given[0].op], place.path, causes.Stated(f"other result: {what}")
+        return None
+
+    def _lacks_call(self, theirs: Operator) -> bool:
+        """Whether the actual run has nothing of the module's call that this operator is in."""
+        scopes, written = self._scopes[1], self._theirs.program.written
+        own = scopes[theirs.index]
+        inside = (at for at in written if at >= own.call and scopes[at] == own)
+        return own.path == theirs.module and not any(
+            at in self._paired or any(map(self._sweep.checker.is_known, written[at]))
+            for at in inside
+        )
 
     def _around(self, site: Use, region: Sequence[Operator]) -> str:
         """The innermost module around a region, and around the view that took a part of it."""
@@ -203,16 +251,12 @@ class FaultFinder:
         """The reads of source data that the difference lies in, if it does."""
         if self._ours.is_source(site) and self._theirs.is_source(other):
             return site, other
-        if [op.type for op in ours] != [op.type for op in theirs]:
-            return None
-        for op, partner in zip(ours, theirs, strict=True):
-            reads = self._ours.program.reads(op.index), self._theirs.program.reads(partner.index)
-            for pair in zip(*reads, strict=False):
-                sources = self._ours.is_source(pair[0]) and self._theirs.is_source(pair[1])
-                if sources and pair[0] not in self._sweep.agreed:
-                    actual, expected = self._ours.at(pair[0]), self._theirs.at(pair[1])
-                    if actual.shape == expected.shape and gap(actual, expected).error > SINGLE:
-                        return pair
+        for pair in self._operands(ours, theirs):
+            sources = self._ours.is_source(pair[0]) and self._theirs.is_source(pair[1])
+            if sources and pair[0] not in self._sweep.agreed:
+                actual, expected = self._ours.at(pair[0]), self._theirs.at(pair[1])
+                if actual.shape == expected.shape and gap(actual, expected).error > SINGLE:
+                    return pair
         return None
 
     def _swapped_before(self, site: Use) -> tuple[Use, Use] | None:

@@ -12,6 +12,7 @@ from adump.analysis.pair.pairs import BY_USER, LONE_STEP, SET_ASIDE, WARM_UP, Pa
 from adump.analysis.regions import outputs
 from adump.analysis.regions.blame import Fault, FaultFinder, other_shape
 from adump.analysis.regions.boundaries import Boundaries, module_paths, scopes_of
+from adump.analysis.regions.calls import Calls
 from adump.analysis.regions.checks import Checker, Match
 from adump.analysis.regions.end_pairs import Key, pair_ends
 from adump.analysis.regions.ends import End, Role, ends_of
@@ -256,7 +257,8 @@ class _Comparison:
         pairs = [pair for pair in pairs if scaled.isdisjoint(pair)]
         lone = [[end for end in own if end not in scaled] for own in lone]
         matches = [(end, other, sweep.matches.get(sites[end])) for end, other in pairs]
-        report = FaultFinder(sweep, scopes, partners, finder.references, self.outermost[0], split)
+        callers = list(map(Calls, programs, calls))
+        report = FaultFinder(sweep, scopes, partners, finder.references, callers, split)
         if sweep.endpoints:
             sweep.find_faults(report)
         faults = [fault for fault in report.faults if not fault.minor] or report.faults

@@ -27,6 +27,7 @@ from adump.model.errors import AdumpError
 from adump.model.operator import Operator
 from adump.model.tensor import Tensor
 
+REGION = "region"  # the label of a faulty region's result
 _MOST_DIAGNOSED, _MOST_ALIKE_DIAGNOSED = 12, 1
 _KEPT_ELEMENTS = 1 << 22  # of all the faults' evaluated results: 64 MiB for both sides
 
@@ -72,7 +73,7 @@ class Evidence:
         if found.by_growth:
             other = self._theirs.program.tensor(match.theirs)
             actual, expected = dtypes.widen(tensor.numpy()), dtypes.widen(other.numpy())
-        pair = _pair("region", actual, match.arrangement(expected), match.tolerance)
+        pair = _pair(REGION, actual, match.arrangement(expected), match.tolerance)
         result, op = self._result(pair, tensor), None
         if len(theirs) == 1 and not found.by_growth and self._may_diagnose(kind):
             op, pair = self._as_one_call(theirs[0], actual, expected) or (None, pair)

@@ -12,6 +12,7 @@ from adump.analysis.pair.operators import pair
 from adump.analysis.pair.pairs import SET_ASIDE, WARM_UP, Pair
 from adump.analysis.pair.steps import align_steps
 from adump.analysis.regions.comparing import Findings, Known, Run, compare_programs, compare_results
+from adump.analysis.regions.evidence import REGION
 from adump.analysis.regions.sameness import are_one_program
 from adump.analysis.schedule.equal import EqualPairs, find_equal
 from adump.analysis.schedule.parts import RankPart
@@ -109,6 +110,9 @@ def gather_task(
         assert op is not None
         if finder.rules.ignores(op.name) or (index is None and how == WARM_UP):
             continue
+        variables = {tensor.label: tensor.variable for tensor in op.tensors if tensor.variable}
+        if standing and standing.variable:
+            variables[REGION] = standing.variable
         subject = Subject(
             index=None if index is None else index + home.offset,
             type=op.type,
@@ -123,7 +127,7 @@ def gather_task(
             task=op.task,
             call_site=op.call_site,
             exception=None if index is None else op.exception,
-            variables={tensor.label: tensor.variable for tensor in op.tensors if tensor.variable},
+            variables=variables,
             device_infos=op.device_infos if index is not None and op.exception else (),
         )
         if index is None:

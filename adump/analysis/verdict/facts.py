@@ -77,6 +77,7 @@ class Standing(Struct, frozen=True):
     cause: Cause | None = None
     check: Check = Check()  # the evaluated results that differ
     module: str | None = None  # the one at fault, if that is not the operator's own
+    variable: str = ""  # the parameter, gradient or state that the faulty region ends in
     reads: tuple[int, ...] = ()  # the operators that wrote its inputs
     origin: Origin | None = None  # the fault that spoils its results, if they end a faulty region
     far_off: bool = False  # some result of the run is, so rounding alone may not be all

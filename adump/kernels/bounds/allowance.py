@@ -16,7 +16,7 @@ from adump.model.dtypes import Array, Precision
 from adump.model.statistics import finite_or_zero
 
 SINGLE = dtypes.precision("float32")
-_SMALLEST_NORMAL = 2.0**-126  # devices flush what is below it to zero
+SMALLEST_NORMAL = 2.0**-126  # devices flush what is below it to zero
 
 # Roundings of the result, in units of the accumulator. Device libraries state up to 8 for most of
 # their functions, and a user's kernel chains several.
@@ -71,6 +71,7 @@ class Arithmetic:
     operand: Array | None = None  # what it subtracts inside, so that its error follows this too
     additions: Array | None = None  # for each element, how many are rounded on their own (atomics)
     multiplies: bool = False  # though of an unknown kind, it may be a product of two inputs
+    flushed_factor: float = 1.0  # the most that multiplies an input which may be flushed to zero
 
     @property
     def narrow(self) -> bool:
@@ -111,8 +112,9 @@ class Arithmetic:
 
     @property
     def underflow(self) -> float:
-        flushed = _SMALLEST_NORMAL if min(self.computed.bits, self.stored.bits) <= 32 else 0
-        return max(self.stored.tiny, max(self.computed.tiny, flushed) * math.sqrt(self.terms))
+        flushed = SMALLEST_NORMAL if min(self.computed.bits, self.stored.bits) <= 32 else 0
+        lost = max(self.computed.tiny, flushed * self.flushed_factor)
+        return max(self.stored.tiny, lost * math.sqrt(self.terms))
 
 
 @dataclass(frozen=True)
@@ -223,7 +225,7 @@ class Allowance:
 
     def _beyond_rounding(self, units: Array, size: Array) -> Array:
         """Noise in a 16-bit type, less the part that the result's own roundings already allow."""
-        covered = np.minimum(_COVERED * size / (units + _SMALLEST_NORMAL), 1)
+        covered = np.minimum(_COVERED * size / (units + SMALLEST_NORMAL), 1)
         return np.asarray(self.how.computed.unit * units * np.sqrt(1 - covered * covered))
 
 

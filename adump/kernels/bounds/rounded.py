@@ -7,7 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from adump.kernels.bounds import terms, tolerances
-from adump.kernels.bounds.allowance import MOST_AMPLIFIED, SINGLE, Allowance, Arithmetic, Limits
+from adump.kernels.bounds.allowance import (
+    MOST_AMPLIFIED,
+    SINGLE,
+    SMALLEST_NORMAL,
+    Allowance,
+    Arithmetic,
+    Limits,
+)
 from adump.kernels.bounds.kinds import Kind
 from adump.kernels.bounds.overflow import with_overflow
 from adump.kernels.bounds.sensitivity import Arrays, Nudge, Sensitivity
@@ -68,7 +75,7 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
     comparable = dtypes.is_complex(actual.dtype_name) == (exact.dtype.kind == "c")
     if not (comparable and exact.shape == actual.shape and exact.size and actual.has_data):
         return Expected(Tensor.of(exact))
-    how = terms.adjusted(how, runs.inputs, exact)
+    given, how = how, terms.adjusted(how, runs.inputs, exact)
     may_truncate = actual.attrs.get("truncated") is True
     if may_truncate and how.final_rounding:
         how = replace(how, stored=replace(how.stored, unit=2 * how.stored.unit))
@@ -78,6 +85,8 @@ def rounded(runs: Runs, key: Hashable, actual: Tensor, how: Arithmetic) -> Expec
             found = survey(judged, values, allowance.limits, bias, _whole(judged))
             if found.passed or (found.count > _ENOUGH_FOR_RMS and found.rms > hopeless):
                 break
+        if not found.passed and (factor := _flushed_factor(runs, how)) > how.flushed_factor:
+            return rounded(runs, key, actual, replace(given, flushed_factor=factor))
         if found.passed and not may_truncate and _is_truncated(judged, values, how):
             nearest = np.nan_to_num(np.abs(dtypes.round_to(exact, how.stored.name) - exact))
             bound = Tensor.of(1.1 * nearest + how.underflow)
@@ -214,11 +223,21 @@ def _allowances(
             yield allowance, bias + trusted_bias, hopeless
 
 
+def _input_sizes(runs: Runs) -> Iterator[Array]:
+    floating = (t for t in runs.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
+    return (np.abs(dtypes.widen(block)) for tensor in floating for block in tensor.blocks())
+
+
 def _largest_input(runs: Runs) -> float:
     """The largest magnitude among the floating inputs, masks aside."""
-    floating = (t for t in runs.inputs if t.has_data and dtypes.is_floating(t.dtype_name))
-    sizes = (np.abs(dtypes.widen(block)) for tensor in floating for block in tensor.blocks())
-    return max((float(s.max(initial=0, where=s < tolerances.MASK_FROM)) for s in sizes), default=0)
+    peaks = (s.max(initial=0, where=s < tolerances.MASK_FROM) for s in _input_sizes(runs))
+    return float(max(peaks, default=0))
+
+
+def _flushed_factor(runs: Runs, how: Arithmetic) -> float:
+    """Matrix units read a subnormal input as zero, and so lose its products with large ones."""
+    subnormal = (((s > 0) & (s < SMALLEST_NORMAL)).any() for s in _input_sizes(runs))
+    return _largest_input(runs) if how.truncates and any(subnormal) else 1.0
 
 
 def _shares_fault(
