@@ -175,14 +175,17 @@ def fits_float32(name: str) -> bool:
 
 def converted(flat: Array, dtype: DType) -> Array:
     """A flat array in `dtype`, contiguous and aligned. It is copied only if it must be."""
-    if flat.itemsize == 1 and name_of(flat.dtype) in _ML_DTYPES:  # their own casts are slower
-        return _byte_values(flat.dtype, dtype).take(flat.view(np.uint8))
+    if flat.dtype == np.float16 or (flat.itemsize == 1 and name_of(flat.dtype) in _ML_DTYPES):
+        # These types' own casts are slower than a table.
+        return _every_value(flat.dtype, dtype).take(flat.view(f"u{flat.itemsize}"))
     return flat.astype(dtype, order="C", copy=not flat.flags.aligned)
 
 
 @cache
-def _byte_values(stored: DType, dtype: DType) -> Array:
-    return np.arange(256, dtype=np.uint8).view(stored).astype(dtype)
+def _every_value(stored: DType, dtype: DType) -> Array:
+    codes = np.arange(256**stored.itemsize, dtype=f"u{stored.itemsize}")
+    with np.errstate(invalid="ignore"):  # some codes are signalling NaNs
+        return codes.view(stored).astype(dtype)
 
 
 def round_to(array: Array, name: str) -> Array:

@@ -21,6 +21,7 @@ BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 COMPILED = [("f4", "f4", False), (BF16, "f4", False), ("f8", "f8", False), ("c8", "c16", True)]
 OTHERS = [("f2", "f4", False), ("i2", ">f4", False)]  # converted for the first one's code
 NUMPY_ONLY = [("f4", "f8", True), (BF16, "f8", False), ("c8", "c8", False), ("f4", "c16", False)]
+NUMPY_ONLY += [("f2", "c8", False)]
 CASES = [("1", *pair) for pair in COMPILED + OTHERS]
 CASES += [("0", *pair) for pair in COMPILED + OTHERS + NUMPY_ONLY]
 AWKWARD = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-42, -5e-324, 1e-170, 3e38, 1e300]
@@ -174,6 +175,15 @@ def test_float64_is_rounded_once_to_count_steps():
     just_over = 1 + np.array([2.0**-8, 2.0**-4]) + 2.0**-40  # float32 would make each a tie
     assert adump.compare(np.array([1 + 2.0**-7], BF16), just_over[:1]).max_ulp == 0
     assert adump.compare(np.array([1.125], E4M3), just_over[1:]).max_ulp == 0
+    just_under = -1 - np.array([3 * 2.0**-8, 3 * 2.0**-4]) + 2.0**-40
+    assert adump.compare(np.array([-1 - 2.0**-7], BF16), just_under[:1]).max_ulp == 0
+    assert adump.compare(np.array([-1.125], E4M3), just_under[1:]).max_ulp == 0
+
+
+def test_steps_between_a_real_side_and_a_complex_one_count_both_parts():
+    real, step = np.float16([1, -2]), 2.0**-24  # float16's smallest
+    assert adump.compare(real, np.complex64([1 + 2.0**-9, -2 - step * 5j])).max_ulp == 5
+    assert adump.compare(np.complex64([1 + 2.0**-7, -2 - step * 5j]), real).max_ulp == 8
 
 
 @pytest.mark.usefixtures("verdicts_only")

@@ -199,13 +199,7 @@ def _summed(
     elif found.ulp is not None and _counts_steps_of(plan.ulp_type, a, e):
         ulp = found.ulp
     else:
-        # A side that is stored in that type need not be rounded to it again.
-        first, second = (
-            given
-            if wide.dtype.kind != "c" and dtypes.name_of(given.dtype) == plan.ulp_type
-            else wide
-            for given, wide in ((actual, a), (expected, e))
-        )
+        first, second = (_for_ulp(*side, plan.ulp_type) for side in ((actual, a), (expected, e)))
         ulp = max_ulp(first, second, plan.ulp_type)
     got, due = (_number(check, side[found.worst]) for side in (a, e))
     error = abs(got - due)
@@ -225,6 +219,13 @@ def _summed(
         worst=Element((start + found.worst,), got, due, error, ratio),
         offset=found.offset,
     )
+
+
+def _for_ulp(given: Array, widened: Array, name: str) -> Array:
+    """The form of a side in which steps of the type `name` are the quickest to count."""
+    if dtypes.name_of(given.dtype) == name:
+        return given
+    return widened if given.dtype.kind == "c" else widened.real
 
 
 def _counts_steps_of(name: str, actual: Array, expected: Array) -> bool:

@@ -10,10 +10,15 @@ from adump.model.dtypes import Array, DType
 
 def max_ulp(actual: Array, expected: Array, name: str) -> int:
     """The most steps of type `name` between a pair of finite values, part by part if complex."""
-    if actual.dtype.kind == "c":
-        actual, expected = (np.ascontiguousarray(s).view(s.real.dtype) for s in (actual, expected))
     if not actual.size:
         return 0
+    if actual.dtype.kind == expected.dtype.kind == "c":
+        actual, expected = (np.ascontiguousarray(s).view(s.real.dtype) for s in (actual, expected))
+    elif "c" in (actual.dtype.kind, expected.dtype.kind):
+        real, other = (expected, actual) if actual.dtype.kind == "c" else (actual, expected)
+        farthest = np.abs(other.imag).max(keepdims=True)  # from the real side's 0
+        imaginary = max_ulp(farthest, np.zeros_like(farthest), name)
+        return max(imaginary, max_ulp(real, np.ascontiguousarray(other.real), name))
     size = dtypes.ITEMSIZES[name]
     if size > 8:  # no integer is as wide, so count steps of the smaller value
         step = np.spacing(np.minimum(np.abs(actual), np.abs(expected)))
@@ -21,14 +26,15 @@ def max_ulp(actual: Array, expected: Array, name: str) -> int:
     if size == 1:
         return int(np.abs(_small_ordinals(actual, name) - _small_ordinals(expected, name)).max())
     first, second = _bits(actual, name), _bits(expected, name)
-    steps: Array = first ^ second
-    if steps.min() >= 0:  # floats of one sign are as many steps apart as their bits are
-        np.subtract(first, second, out=steps)
-        return max(int(steps.max()), -int(steps.min()))
-    first, second = _ordinals(first), _ordinals(second)
-    np.maximum(first, second, out=steps)
-    steps -= np.minimum(first, second, out=first)
-    return int(steps.view(f"u{size}").max())
+    work: Array = first ^ second
+    across_zero = 0
+    if work.min() < 0:  # floats of opposite signs are as far apart as both are from zero
+        first, second = (bits & np.iinfo(bits.dtype).max for bits in (first, second))
+        work >>= 8 * size - 1  # all ones where the signs differ
+        work &= first + second
+        across_zero = int(work.view(f"u{size}").max())
+    np.subtract(first, second, out=work)  # floats of one sign are as far apart as their bits
+    return max(across_zero, int(work.max()), -int(work.min()))
 
 
 def one_step(actual: Array, expected: Array, name: str) -> Array:
@@ -46,23 +52,13 @@ def _bits(values: Array, name: str) -> Array:
     return values.astype(dtypes.stored_dtype(name), copy=False).view(f"i{dtypes.ITEMSIZES[name]}")
 
 
-def _ordinals(bits: Array) -> Array:
-    """Each value's place among those of its type, with both zeros at one place."""
-    places: Array = bits & np.iinfo(bits.dtype).max
-    sign = bits >> (8 * bits.itemsize - 1)
-    places ^= sign
-    places -= sign
-    return places
-
-
 def _as_float32(values: Array) -> Array:
-    """An inexact value takes its odd neighbour, so that it rounds to a narrower type as before."""
+    """The values as float32s that round to bfloat16, or a narrower type, just as they would."""
     single = values.astype(np.float32, copy=False)
-    if values.itemsize > 4:
+    if values.itemsize > 4:  # one that was rounded onto a tie of such a type is moved back off it
         bits = single.view(np.int32)
-        inexact = single != values
-        bits -= np.abs(single) > np.abs(values)
-        bits |= inexact
+        ties = np.nonzero((bits & 0x7FFF == 0) & (single != values))
+        bits[ties] += np.where(np.abs(values[ties]) > np.abs(single[ties]), 1, -1)
     return single
 
 
