@@ -199,6 +199,85 @@ def test_a_call_that_is_left_out_is_the_fault_of_the_caller():
     assert set(blamed(result)) == {"layers.1.attention"}
 
 
+class Attend(nn.Module):
+    def __init__(self, form, scale):
+        super().__init__()
+        self.form, self.scale = form, scale
+
+    def forward(self, x, mask):
+        if self.form == "attend":
+            return nn.functional.scaled_dot_product_attention(x, x, x, mask, scale=self.scale)
+        scores = x @ x.mT * self.scale
+        scores = scores.masked_fill(mask, -1e9) if self.form == "hide" else scores + mask
+        return scores.softmax(-1) @ x
+
+
+class Masking(nn.Module):
+    """It makes a causal mask, of flags in either sense or of numbers to add."""
+
+    def __init__(self, form, diagonal=0, scale=0.5):
+        super().__init__()
+        self.attend, self.diagonal = Attend(form, scale), diagonal
+
+    def forward(self, x):
+        if self.attend.form == "add":
+            return self.attend(x, torch.full((6, 6), -1e9).triu(1 + self.diagonal))
+        shown = torch.ones(6, 6, dtype=bool).tril(self.diagonal)
+        return self.attend(x, ~shown if self.attend.form == "hide" else shown)
+
+
+@pytest.mark.parametrize("forms", [("attend", "add"), ("hide", "add"), ("add", "hide")])
+def test_a_wrong_mask_in_another_form_is_the_fault_of_who_made_it(forms):
+    x = torch.linspace(-20, 20, 48).sin().view(1, 1, 6, 8)
+
+    def against_right(**bug):
+        return compare(lambda: Masking(forms[0], **bug)(x), lambda: Masking(forms[1])(x))
+
+    assert against_right().passed
+    assert blamed(against_right(diagonal=1)) == ["Masking"]
+    assert blamed(against_right(scale=0.4)) == ["attend"]
+
+
+class Gated(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gate, self.up, self.product = nn.Linear(8, 8), nn.Linear(8, 8), product
+
+    def forward(self, x):
+        return self.product(self.gate(x), self.up(x))
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_one_wrong_gradient_of_two_does_not_spoil_the_other(wrong):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, gate, up):
+            ctx.save_for_backward(gate, up)
+            return gate * up
+
+        @staticmethod
+        def backward(ctx, grad):
+            factors = list(ctx.saved_tensors[::-1])
+            factors[wrong] = factors[wrong].flip(0)
+            return grad * factors[0], grad * factors[1]
+
+    x = torch.linspace(-20, 20, 32).sin().view(4, 8)
+    port, golden = Gated(Product.apply), Gated(torch.mul)
+    result = compare(*(lambda m=m: m(x).square().sum().backward() for m in (port, golden)))
+    assert set(blamed(result)) == {"Gated"}
+
+
+def test_trained_parameters_are_results_though_the_model_runs_again():
+    def train(rate):
+        model, x = Gated(torch.mul), torch.linspace(-1, 2, 32).view(4, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        return lambda: (model(x).square().mean().backward(), optimizer.step(), model(x))
+
+    result = compare(train(0.2), train(0.1))
+    assert "up.weight" in [output.name for output in result.outputs if not output.close]
+
+
 def test_a_fault_in_an_optimizer_names_its_parameter(cli):
     def train(dtype, eps):
         torch.manual_seed(0)

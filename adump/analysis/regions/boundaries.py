@@ -5,7 +5,7 @@ A twin shows that two tensors agree. Only a boundary can show that they disagree
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from adump.analysis.regions.side import Side
@@ -65,6 +65,16 @@ def scopes_of(side: Side, common: set[str], calls: Sequence[ModuleCall]) -> dict
     return found
 
 
+class _Key(NamedTuple):
+    """What a site has in common with its counterpart."""
+
+    place: Hashable
+    written: bool
+    size: int
+    floating: bool
+    source: bool
+
+
 class Boundaries:
     """`partners` are the operators that the user named, or that cannot be evaluated."""
 
@@ -82,8 +92,18 @@ class Boundaries:
 
     def counterparts(self, site: Use, near: int) -> Counterparts | None:
         """By the surest evidence that both runs have. The expected run has got to op `near`."""
+        return self._find(site, near, lambda key: key)
+
+    def in_other_form(self, site: Use, near: int) -> Use | None:
+        """What would be a read's counterpart, but that only one of the two is floating."""
+        found = not site.written and self._find(
+            site, near, lambda key: key._replace(floating=not key.floating)
+        )
+        return found.sites[0] if found and found.sure else None
+
+    def _find(self, site: Use, near: int, their_key: Callable[[_Key], _Key]) -> Counterparts | None:
         for key, call in self._ours.keys.get(site, ()):
-            ours, theirs = self._ours.calls[key], self._theirs.calls.get(key)
+            ours, theirs = self._ours.calls[key], self._theirs.calls.get(their_key(key))
             if not theirs:
                 continue
             if len(ours) == len(theirs):
@@ -110,9 +130,9 @@ class _Sites:
         self, side: Side, scopes: Mapping[int, Scope], names: Mapping[int, int], only_by_name: bool
     ) -> None:
         self._side, self._program, self._scopes = side, side.program, scopes
-        self.calls: dict[Hashable, list[list[Use]]] = defaultdict(list)
-        self.keys: dict[Use, list[tuple[Hashable, int]]] = defaultdict(list)  # the surest first
-        self._latest: dict[Hashable, int] = {}
+        self.calls: dict[_Key, list[list[Use]]] = defaultdict(list)
+        self.keys: dict[Use, list[tuple[_Key, int]]] = defaultdict(list)  # the surest first
+        self._latest: dict[_Key, int] = {}
         self._last_writes = {
             self._phase(use): use for use, tensor in self._program.values.items() if tensor.variable
         }
@@ -130,10 +150,10 @@ class _Sites:
                 if data := last if site.written else first:
                     self._add(site, ("parameter", data, scopes[index].backward), index)
 
-    def _add(self, site: Use, key: Hashable, call: int) -> None:
+    def _add(self, site: Use, place: Hashable, call: int) -> None:
         tensor = self._program.tensor(site)
         floating, source = dtypes.is_floating(tensor.dtype_name), self._side.is_source(site)
-        key = key, site.written, tensor.size, floating, source
+        key = _Key(place, site.written, tensor.size, floating, source)
         if self._latest.get(key) != call:
             self._latest[key] = call
             self.calls[key].append([])

@@ -9,7 +9,7 @@ import numpy as np
 
 from adump.analysis.compare.comparison import compare_tensors
 from adump.analysis.compare.tolerance import Override
-from adump.analysis.regions import likeness
+from adump.analysis.regions import likeness, masks
 from adump.analysis.regions.likeness import EXACT, SINGLE, Arrangement, Gap, Summary, gap
 from adump.analysis.regions.side import Side
 from adump.analysis.regions.twins import Index, content_of
@@ -175,8 +175,17 @@ class Checker:
         if best.gap.error >= RELATED and array.dtype.kind in "fc":
             if not sure:
                 return None
-            best = tried[0]
+            best = min(tried, key=lambda match: self.is_known(match.theirs))  # one still unclaimed
         return self._excused(site, array, best)
+
+    def against_mask(self, site: Use, other: Use) -> Match | None:
+        """None unless the two are a mask in its two forms, and differ."""
+        found = masks.other_mask(self.ours.at(site), self.theirs.at(other))
+        if found is None:
+            return None
+        both = self.ours.program.tensor(site), self.theirs.program.tensor(other)
+        arrangement = Arrangement.flat(*both)._replace(recoding=found[0])
+        return Match(other, arrangement, Gap(found[1]), 0, agrees=False)
 
     def _source_key(self, site: Use, other: Use) -> Hashable:
         """Weights are read again for each token, and need comparing only once."""

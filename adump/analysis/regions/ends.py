@@ -25,7 +25,7 @@ _NEVER = 2**62  # later than any version or operator
 class Role(Enum):
     RETURNED = auto()  # by an outermost module
     UNREAD = auto()  # by any later operator
-    VARIABLE = auto()  # its last value, if that is unread or a forward pass wrote it
+    VARIABLE = auto()  # its last value, if that is unread or trained, or a forward pass wrote it
     CHOICE = auto()  # integers that were chosen by floating values, as a token is
     SCORES = auto()  # those values. Equal choices alone would prove little
 
@@ -71,8 +71,9 @@ def ends_of(program: Program, calls: Sequence[ModuleCall]) -> list[End]:
         (program.ops[use.op].parent, tensor.digest): use for use, tensor in program.values.items()
     }
     for name, use in last.items():
-        # A backward pass reads a batch norm's running figures, but makes nothing of them.
-        if use.op in hidden and use in program.readers:
+        # A backward pass reads a batch norm's running figures, but makes nothing of them. And a
+        # parameter is what a training leaves behind, even if the model runs once more.
+        if (use.op in hidden or f"{name}.grad" in last) and use in program.readers:
             found.append(replace(_whole(program, use, Role.VARIABLE), key=name, optional=True))
     for use, tensor in program.values.items():
         if use in taken or use in program.readers or _is_overwritten(program, use):

@@ -75,7 +75,8 @@ class Evidence:
             actual, expected = dtypes.widen(tensor.numpy()), dtypes.widen(other.numpy())
         pair = _pair(REGION, actual, match.arrangement(expected), match.tolerance)
         result, op = self._result(pair, tensor), None
-        if len(theirs) == 1 and not found.by_growth and self._may_diagnose(kind):
+        is_one_call = len(theirs) == 1 and not (found.by_growth or match.arrangement.recoding)
+        if is_one_call and self._may_diagnose(kind):
             op, pair = self._as_one_call(theirs[0], actual, expected) or (None, pair)
         diagnosis = self._diagnosis(op, pair, result, kind)
         if op:  # the call that was searched is the other run's

@@ -17,7 +17,7 @@ EXACT = 1e-11
 # A constant that only one run holds in float32 moves a result by a few units, or by more through
 # a sharp softmax. Narrower types get the 4 units of the default tolerance, or they would hide much.
 _WIDE_UNITS, _NARROW_UNITS, _WIDE = 32, 4, 2.0**-20
-_MASK = -9e3  # masks add -1e4 or less, which would swamp the errors of all other elements
+MASK = -9e3  # masks add -1e4 or less, which would swamp the errors of all other elements
 _ANY_MASK = -1e30  # the lowest numbers of float32 and of bfloat16 differ, to the same effect
 _PEAK_SHARE = 4  # the worst element may be so much further off than the tensor as a whole
 _MOST_PERMUTED_AXES = 5
@@ -53,7 +53,7 @@ def gap(actual: Array, expected: Array) -> Gap:
             return Gap(math.inf)
         apart = 0.0
         if not _is_plain(expected):
-            special = ~np.isfinite(expected) | (expected <= _MASK)
+            special = ~np.isfinite(expected) | (expected <= MASK)
             a, e = actual[special], expected[special]
             same = (a == e) | (np.isnan(a) & np.isnan(e)) | ((a <= _ANY_MASK) & (e <= _ANY_MASK))
             apart = float(np.nan_to_num(abs(a / e - 1)[~same], nan=np.inf).max(initial=0))
@@ -77,7 +77,7 @@ def _reals(array: Array) -> Array:
 
 
 def _is_plain(flat: Array) -> bool:
-    return bool(flat.min() > _MASK and flat.max() < math.inf)
+    return bool(flat.min() > MASK and flat.max() < math.inf)
 
 
 class Summary(NamedTuple):
@@ -96,7 +96,7 @@ class Summary(NamedTuple):
         with np.errstate(all="ignore"):
             constant = bool(flat.min() == flat.max()) and (flat.size > 1 or flat[0] in (0, 1))
             if not _is_plain(flat):
-                flat = flat[np.isfinite(flat) & (flat > (_ANY_MASK if flat.size == 1 else _MASK))]
+                flat = flat[np.isfinite(flat) & (flat > (_ANY_MASK if flat.size == 1 else MASK))]
             norm = min(math.sqrt(flat @ flat), 1e300)
             return cls(array.size, floating, norm, float(np.nan_to_num(flat.sum())), constant)
 
@@ -107,18 +107,30 @@ class Summary(NamedTuple):
         return apart / other.norm if other.norm else math.inf if apart else 0.0
 
 
+class Recoding(NamedTuple):
+    """The values that stand for a mask's two, in its other form."""
+
+    on: float  # for True, or for 0
+    off: float
+
+    def __call__(self, mask: Array) -> Array:
+        return np.where(mask > MASK if mask.dtype.kind == "f" else mask, self.on, self.off)
+
+
 class Arrangement(NamedTuple):
     """How to put the elements of an expected tensor in the order of an actual one."""
 
     their_axes: Shape
     our_axes: Shape
     shape: Shape  # ours
+    recoding: Recoding | None = None
 
     @classmethod
     def flat(cls, ours: Tensor, theirs: Tensor) -> "Arrangement":
         return cls(tuple(range(len(theirs.shape))), tuple(range(len(ours.shape))), ours.shape)
 
     def __call__(self, theirs: Array) -> Array:
+        theirs = self.recoding(theirs) if self.recoding else theirs
         laid = theirs.transpose(self.their_axes).reshape([self.shape[a] for a in self.our_axes])
         return laid.transpose(sorted(range(laid.ndim), key=self.our_axes.__getitem__))
 

@@ -249,11 +249,14 @@ class Sweep:
             match = self.checker.against(site, found.sites, found.sure and not extra, state.room)
             if match and match.gap.error >= RELATED and site.written and not state.taint:
                 match = self._as_insertion(site, state.room) or match
+        elif mask := self._boundaries.in_other_form(site, state.near):
+            match = self.checker.against_mask(site, mask)
         else:
             match = None
         if match is None:
             return state
-        if not match.agrees and self.checker.is_recorded(match, state.room) and not state.taint:
+        may_be_rounding = not (match.agrees or match.arrangement.recoding or state.taint)
+        if may_be_rounding and self.checker.is_recorded(match, state.room):
             match = match._replace(
                 agrees=self.checker.grows_gently(site, match, self._inputs(site))
             )
