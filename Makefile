@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-gpu lint bench clean
+.PHONY: demo test test-gpu lint bench trials clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/adump demo
@@ -19,11 +19,18 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-bench: .venv/installed
-	.venv/bin/pip install --quiet --editable '.[bench]'
-	for name in interp capture operators compare explain trials cluster report runtime readers torch_models onnx_nodes op_db \
-		onnx_optimised interrupts two_programs port_bugs 'port_bugs benchmarks.port_corpus_second' precision compiled triton_kernels shrink 'bugs first' 'bugs second'; \
+bench: .venv/benchmarks
+	.venv/bin/python -m compileall -q adump  # whole commands are timed
+	for name in interp capture operators compare 'msprobe --msprobe .venv/msprobe' trials cluster report runtime readers \
+		torch_models; \
 		do .venv/bin/python -m benchmarks.$$name || exit; done
+
+trials: .venv/benchmarks
+	for name in explain 'bugs first' 'bugs second' onnx_nodes op_db onnx_optimised interrupts \
+		two_programs precision compiled triton_kernels shrink; \
+		do .venv/bin/python -m benchmarks.$$name || exit; done
+	for corpus in $(basename $(notdir $(wildcard benchmarks/port_corpus*.py))); \
+		do .venv/bin/python -m benchmarks.port_bugs benchmarks.$$corpus --mended || exit; done
 
 clean:
 	rm -rf .venv .venv-demo
@@ -37,4 +44,11 @@ clean:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# msprobe patches PyTorch, so it lies where only its own benchmark finds it.
+.venv/benchmarks: .venv/installed
+	.venv/bin/pip install --quiet --editable '.[bench]'
+	.venv/bin/pip install --quiet --upgrade --no-deps --target .venv/msprobe \
+		mindstudio-probe einops openpyxl et_xmlfile pytz tensorboard absl-py
 	touch $@

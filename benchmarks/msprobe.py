@@ -1,10 +1,9 @@
 """Capture and diff of distilgpt2 with 128 tokens, against msprobe (PyPI: mindstudio-probe).
 
-msprobe patches PyTorch, so each tool captures in a process of its own. Install it apart:
+msprobe patches PyTorch, so each tool captures in a process of its own, and it is installed apart:
 
-    pip install --no-deps --target DIR mindstudio-probe einops openpyxl et_xmlfile pytz \\
-        tensorboard absl-py
-    python -m benchmarks.msprobe --msprobe DIR
+    make .venv/benchmarks
+    python -m benchmarks.msprobe --msprobe .venv/msprobe
 """
 
 import argparse
