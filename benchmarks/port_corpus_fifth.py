@@ -1,4 +1,4 @@
-"""Held-out port bugs, for `python -m benchmarks.port_bugs benchmarks.port_corpus_fifth`.
+"""More port bugs, for `python -m benchmarks.port_bugs benchmarks.port_corpus_fifth`.
 
 The bugs and their blame are model-written, without sight of adump's source: the model had read the
 manual's page on ports, the scoring and the first four corpora. Each blame was fixed before any diff
