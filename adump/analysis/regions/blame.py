@@ -11,6 +11,7 @@ from adump.analysis.regions.calls import Calls
 from adump.analysis.regions.ends import End
 from adump.analysis.regions.evidence import Evidence
 from adump.analysis.regions.likeness import SINGLE, gap
+from adump.analysis.regions.masks import is_padding_mask
 from adump.analysis.regions.program import USER
 from adump.analysis.regions.side import Side
 from adump.analysis.regions.sweep import Difference, Sweep
@@ -24,6 +25,7 @@ from adump.model.operator import Operator
 
 _MOST_VISITED = 5000
 _MOST_NAMED = 12  # operators in the description of a region
+_SUMS = ("aten.add.", "aten.add_.")
 _ARGUMENT_TYPES = (float, bool, str)  # those that a description gives; integers are mostly shapes
 
 
@@ -83,11 +85,14 @@ class FaultFinder:
         if misreturned := self._misreturned(site, match.theirs, ours, theirs):
             op, module, cause = misreturned
             ours = theirs = []
+        elif maker := self._maker_of_withheld_mask(ours, theirs):
+            op, module = ours[0], maker.module
+            cause = causes.Stated(f"no mask: {op.module} is not given the mask of the padding")
         elif ours:
             op, cause = self._culprit(ours, theirs)
             module = None if cause else self._around(site, ours)
         elif theirs and theirs[0].index not in self._paired:
-            side, op = 1, theirs[0]
+            side, op = 1, self._lost_gradient(theirs[0]) or theirs[0]
             if op.module in self._working and self._lacks_call(op):
                 module = _common(op.module, self._ours.program.ops[site.op].module)
         else:
@@ -96,7 +101,9 @@ class FaultFinder:
                 what = "another tensor than the expected one, or another order of its elements"
                 cause = causes.Stated(f"other result: {reader.name} is {what}")
             # A module that both runs call is not to blame for where the call was put.
-            if theirs and theirs[0].module not in self._working:
+            if theirs and (
+                theirs[0].module not in self._working or self._is_from_same_call(site, theirs[0])
+            ):
                 module = theirs[0].module
             elif theirs and op.index == site.op:
                 module = _common(op.module, theirs[0].module)
@@ -163,6 +170,38 @@ class FaultFinder:
                 what = f"{place.path} returns another tensor as its output {place.position}"
                 return program.ops[given[0].op], place.path, causes.Stated(f"other result: {what}")
         return None
+
+    def _maker_of_withheld_mask(
+        self, ours: Sequence[Operator], theirs: Sequence[Operator]
+    ) -> Operator | None:
+        """The expected operator that made a mask which only the expected region's module got."""
+        if not (ours and theirs):
+            return None
+        program, path = self._theirs.program, self._scopes[0][ours[0].index].path
+        given = self._calls.count_given(path, ours[0].index)
+        if not 0 < given < self._their_calls.count_given(path, theirs[0].index):
+            return None
+        for read in (read for op in theirs for read in program.reads(op.index)):
+            makers = [program.ops[use.op] for use in program.behind(read)]
+            is_outside = makers and path not in enclosing(makers[0].module)
+            if is_outside and is_padding_mask(self._theirs.at(read)):
+                return makers[0]
+        return None
+
+    def _lost_gradient(self, theirs: Operator) -> Operator | None:
+        """If this sums gradients: the maker of a term that the actual run never computes."""
+        if not (theirs.context.get("backward") and theirs.type.startswith(_SUMS)):
+            return None
+        program = self._theirs.program
+        lost = itertools.filterfalse(self._sweep.checker.is_known, program.read_by(theirs.index))
+        return next((program.ops[use.op] for use in lost if use.op not in self._paired), None)
+
+    def _is_from_same_call(self, site: Use, theirs: Operator) -> bool:
+        """Whether a site's tensor was made in the call that stands for this operator's."""
+        writers = self._ours.program.behind(site)
+        scope = self._scopes[0][writers[0].op] if writers else None
+        ours = (at for at, other in self._partners.items() if other == theirs.index)
+        return any(scope and scope.path and self._scopes[0].get(at) == scope for at in ours)
 
     def _lacks_call(self, theirs: Operator) -> bool:
         """Whether the actual run has nothing of the module's call that this operator is in."""

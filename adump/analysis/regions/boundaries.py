@@ -21,7 +21,7 @@ _MOST_INPUTS = 5  # an operator with more, such as an optimizer's, is not known 
 class Counterparts(NamedTuple):
     sites: Sequence[Use]
     sure: bool  # if none of them agrees, the first is the one to hold the site against
-    extra: bool  # this run has more such sites in the call
+    rivals: Sequence[Use]  # this run's such sites in the call, if it has more than the other
 
 
 class Scope(NamedTuple):
@@ -117,9 +117,8 @@ class Boundaries:
             close = range(max(at - _MOST_CANDIDATES, 0), min(at + _MOST_CANDIDATES, len(others)))
             nearest = sorted(close, key=lambda other: abs(other - at))[:_MOST_CANDIDATES]
             sure = len(others) in (1, len(ours[call]))
-            return Counterparts(
-                [others[other] for other in nearest], sure, len(ours[call]) > len(others)
-            )
+            rivals = ours[call] if len(ours[call]) > len(others) else ()
+            return Counterparts([others[other] for other in nearest], sure, rivals)
         return None
 
 

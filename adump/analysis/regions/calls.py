@@ -29,6 +29,11 @@ class Calls:
         """The outermost module around an operator. Its children's paths do not begin with it."""
         return next((c.path for c in self._forward if c.parent is None and index in c.ops), "")
 
+    def count_given(self, path: str, index: int) -> int:
+        """How many tensors a module was given, in its call around an operator."""
+        around = (call for call in self._forward if call.path == path and index in call.ops)
+        return next((len(call.inputs) for call in around), 0)
+
     def member_around(self, path: str) -> str:
         """The innermost module that the model holds, and so one that its user can look up."""
         return next((outer for outer in enclosing(path) if outer not in self._helpers), path)

@@ -20,6 +20,8 @@ from adump.model.structure import ModuleCall
 from adump.model.tensor import Tensor
 
 _NEVER = 2**62  # later than any version or operator
+# `zero_grad` does this to a gradient, or else drops it.
+_CLEARING = ("aten.zero_.default", "aten._foreach_zero_.default")
 
 
 class Role(Enum):
@@ -79,7 +81,9 @@ def ends_of(program: Program, calls: Sequence[ModuleCall]) -> list[End]:
         if use in taken or use in program.readers or _is_overwritten(program, use):
             continue
         if last.get(tensor.variable) == use:
-            found.append(replace(_whole(program, use, Role.VARIABLE), key=tensor.variable))
+            is_cleared = program.ops[use.op].type in _CLEARING and tensor.variable.endswith(".grad")
+            end = _whole(program, use, Role.VARIABLE)
+            found.append(replace(end, key=tensor.variable, optional=is_cleared))
         elif use.op not in hidden and not _is_by_product(program, use):
             end = _whole(program, use, Role.UNREAD)
             while tensor.digest and (use.op, tensor.digest) in inner:  # it only hands that on
@@ -168,6 +172,8 @@ def _is_aside(program: Program, end: End, chosen: set[Use]) -> bool:
         return False
     if use.slot and not op.context.get("backward"):
         return True
+    if op.context.get("backward") and any(u in program.readers for u in program.written[use.op]):
+        return True  # a fused attention gives three gradients, though fewer may be wanted
     if op.type == ITEM and op.inputs and op.inputs[0].variable:  # an optimizer's count of steps
         return True
     is_test = end.tensor.dtype_name == "bool" and end.tensor.size == 1

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from adump.analysis.regions.boundaries import Boundaries
+from adump.analysis.regions.boundaries import Boundaries, Counterparts
 from adump.analysis.regions.checks import RELATED, Checker, Match, Room, own_room
 from adump.analysis.regions.likeness import EXACT, Arrangement, Gap, Summary
 from adump.analysis.regions.program import USER
@@ -26,7 +26,7 @@ from adump.model.tensor import Tensor
 
 # A permuted MLP differs at three boundaries in a row, and is right all the same.
 _PATIENCE = 4
-_MOST_VISITED = 2000
+_MOST_VISITED, _MOST_RIVALS = 2000, 16
 _NEARLY = 0.05  # a relative error
 
 
@@ -243,10 +243,8 @@ class Sweep:
             twin = self.agreed.get(site)
             if twin and twin.theirs in found.sites:
                 return state._replace(taint=None)
-            # A right value that one run reads once more than the other is no sign of a fault.
-            is_right = all(use in self.agreed for use in self._program.behind(site))
-            extra = found.extra and is_right and not (site.written or self._side.is_source(site))
-            match = self.checker.against(site, found.sites, found.sure and not extra, state.room)
+            sure = found.sure and not self._is_extra(site, found)
+            match = self.checker.against(site, found.sites, sure, state.room)
             if match and match.gap.error >= RELATED and site.written and not state.taint:
                 match = self._as_insertion(site, state.room) or match
         elif mask := self._boundaries.in_other_form(site, state.near):
@@ -272,6 +270,18 @@ class Sweep:
             return _State(near=match.theirs.op if not self._side.is_source(site) else state.near)
         suspect, depth = state.taint or Taint(site, 0)
         return state._replace(taint=Taint(suspect, depth + site.written))
+
+    def _is_extra(self, site: Use, found: Counterparts) -> bool:
+        """This run has more such sites than the other. One is no sign of a fault if it is right,
+        or if its counterpart's value is at another of them."""
+        if not found.rivals or self._side.is_source(site):
+            return False
+        if all(use in self.agreed for use in self._program.behind(site)):
+            return True
+        due = self.checker.theirs.program.behind(found.sites[0])
+        held = (use for rival in found.rivals[:_MOST_RIVALS] for use in self._program.behind(rival))
+        twins = filter(None, map(self.agreed.get, held))
+        return bool(due) and any(self.checker.hold_the_same(twin.theirs, *due) for twin in twins)
 
     def _as_insertion(self, site: Use, room: Room) -> Match | None:
         """A value that is nearly what its region began with is that, changed by extra work."""
