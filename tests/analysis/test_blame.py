@@ -191,3 +191,28 @@ def test_a_dump_in_memory_needs_no_file():
     assert result.first_fault.diagnosis.text == "scaled by 1.5"
     write_report(result, Path("report.html"), overwrite=False)
     assert "scaled by 1.5" in Path("report.html").read_text()
+
+
+def test_one_missing_operator_does_not_shift_results_that_look_like_masks():
+    ops = [info(f"n{i}", [X + i], [X - 1e5 * (i + 1)]) for i in range(6)]
+    result = adump.diff(write("a.h5", *ops[:2], *ops[3:]), write("e.h5", *ops))
+    assert sorted(verdicts(result)) == ["match"] * 5 + ["unmatched"]
+
+
+def test_a_result_that_both_runs_hold_is_not_called_lone():
+    ops = [info(f"n{i}", [X + i], [X + (i + 1)]) for i in range(5)]
+    assert not adump.diff(write("a.h5", *ops[:2], *ops[3:]), write("e.h5", *ops)).lone_results
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_run_that_was_cut_short_is_judged_as_far_as_it_got(wrong):
+    ops = [info(f"n{i}", [X + i], [X + (i + 1)]) for i in range(8)]
+    last = info("n4", [X + 4], [X + 5 + wrong])
+    with pytest.raises(ZeroDivisionError), adump.capture("a.h5") as recorder:  # noqa: PT012
+        for op in (*ops[:4], last):
+            with recorder.op(op):
+                pass
+        raise ZeroDivisionError
+    result = adump.diff("a.h5", write("e.h5", *ops))
+    assert verdicts(result) == ["match"] * 4 + ["fault" if wrong else "match"] + ["unmatched"] * 3
+    assert not result.passed

@@ -286,3 +286,23 @@ def test_statistics_prove_little_and_say_so(cli):
         0,
         1,
     ]
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c8", "c16"])
+def test_a_long_integer_is_not_rounded_to_meet_a_float(dtype):
+    sides = np.int64([2**53 + 1, 2**62 + 500, 7]), np.array([2**53, 2**62, 7], dtype)
+    result = compare(*sides)
+    assert (result.mismatched, result.max_abs_error) == (2, 500)
+
+
+def test_a_tensor_that_underflows_as_a_whole_is_said_to():
+    expected = normal(0, 5000) * np.float32(1e-10)
+    reason = compare(expected.astype("f2"), expected).reason
+    assert reason == "on average 100% too small, since the values underflow float16"
+
+
+def test_a_norm_out_of_range_gives_no_relative_error():
+    expected = np.full(5000, 1e307)
+    result = compare(expected * 0.99, expected)
+    assert not result.passed
+    assert result.relative_l2_error is result.cosine_similarity is None

@@ -230,3 +230,10 @@ def test_only_a_slow_diff_hints_at_the_extra(monkeypatch, cli):
         np.save("e.npy", normal(0, size))
         outcome = cli("diff", "a.npy", "e.npy")
         assert (outcome.code, "`fast` extra" in outcome.err) == (0, hinted)
+
+
+@pytest.mark.usefixtures("either_pass")
+def test_steps_across_zero_may_pass_the_largest_signed_integer():
+    expected = np.full(1000, 1e77)
+    actual = np.where(np.arange(1000) == 500, -expected, expected)
+    assert adump.compare(actual, expected).max_ulp == 2 * int(expected.view("i8")[0])

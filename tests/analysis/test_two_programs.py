@@ -238,6 +238,32 @@ def test_a_wrong_mask_in_another_form_is_the_fault_of_who_made_it(forms):
     assert blamed(against_right(scale=0.4)) == ["attend"]
 
 
+def test_a_mask_that_is_not_passed_on_is_the_fault_of_the_caller():
+    class Padded(nn.Module):
+        def __init__(self, form, passes_it):
+            super().__init__()
+            self.attend, self.passes_it = Attend(form, 0.5), passes_it
+
+        def forward(self, x, length):
+            shown = (torch.arange(6) < length).expand(6, 6)
+            mask = shown if self.attend.form == "attend" else torch.where(shown, 0, -1e9)
+            return self.attend(x, mask if self.passes_it else None)
+
+    x = torch.linspace(-20, 20, 48).sin().view(1, 1, 6, 8)
+    result = compare(lambda: Padded("attend", False)(x, 4), lambda: Padded("add", True)(x, 4))
+    assert blamed(result) == ["Padded"]
+    assert "attend is not given the mask" in result.first_fault.reason
+
+
+def test_fused_attention_may_give_a_gradient_that_nobody_wants():
+    def train(fused):
+        model = Decoder(fused=fused).requires_grad_(False)
+        model.layers[0].attention.v.requires_grad_()
+        return lambda: model(IDS).square().mean().backward()
+
+    assert compare(train(fused=True), train(fused=False)).passed
+
+
 class Gated(nn.Module):
     def __init__(self, product):
         super().__init__()
@@ -276,6 +302,30 @@ def test_trained_parameters_are_results_though_the_model_runs_again():
 
     result = compare(train(0.2), train(0.1))
     assert "up.weight" in [output.name for output in result.outputs if not output.close]
+
+
+def test_gradients_may_be_cleared_in_place_or_dropped():
+    def train(drop):
+        model, x = Gated(torch.mul), torch.linspace(-1, 2, 32).view(4, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return lambda: (model(x).sum().backward(), optimizer.step(), optimizer.zero_grad(drop))
+
+    assert compare(train(drop=False), train(drop=True)).passed
+
+
+def test_a_lost_gradient_is_named_and_not_the_sum_that_lacks_it():
+    x = torch.linspace(-20, 20, 32).sin().view(4, 8)
+
+    def train(detached):
+        model = nn.Sequential(nn.Linear(8, 8), Gated(torch.mul))
+        model[0].load_state_dict(model[1].up.state_dict())
+        model[1].up = up = nn.Tanh()
+        if detached:
+            up.forward = lambda x: x.detach().tanh()
+        return lambda: model(x).square().sum().backward()
+
+    (fault,) = compare(train(detached=True), train(detached=False)).faults
+    assert fault.name == "1.up/backward/tanh_backward"
 
 
 def test_a_fault_in_an_optimizer_names_its_parameter(cli):

@@ -225,6 +225,8 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
         relative = found.error_norm / (found.expected_norm or 1)
     else:
         relative = math.inf
+    has_norms = max(found.actual_norm, found.expected_norm) < math.inf
+    cosine = 1.0 if silent else max(min(found.cosine, 1.0), -1.0)
     return Comparison(
         not reason,
         Basis.VALUES,
@@ -234,8 +236,8 @@ def _from_totals(check: ElementCheck, found: Totals, override: Override) -> Comp
         found.max_error,
         found.total_error / max(found.pairs, 1),
         found.error_norm / math.sqrt(max(found.pairs, 1)),
-        relative,
-        1.0 if silent else max(min(found.cosine, 1.0), -1.0),
+        relative if has_norms or not found.error_norm else None,
+        cosine if has_norms else None,
         found.ulp if check.bound is None else None,
         ratio,
         found.worst,
@@ -267,6 +269,8 @@ def _scale_error(check: ElementCheck, found: Totals) -> str:
     allowed = check.tolerance.rtol / 2 + 3 * found.error_norm / found.expected_norm / weight
     if weight < _LEAST_WEIGHT or abs(scale) <= allowed:
         return ""
+    if not found.ulp and scale < 0:  # each element is rightly rounded
+        return scale_finding(scale, f"since the values underflow {precision.name}")
     return scale_finding(scale)
 
 

@@ -120,8 +120,8 @@ def _bfloat16_ordinal(value: Any) -> Any:
 
 @_helper  # type: ignore[untyped-decorator]
 def _apart(first: Any, second: Any) -> Any:
-    """It may wrap around, to exactly the right unsigned value."""
-    return max(first, second) - min(first, second)
+    """Unsigned, so that it wraps around to exactly the right value."""
+    return np.uint64(max(first, second)) - np.uint64(min(first, second))
 
 
 @cache

@@ -58,8 +58,8 @@ class ElementCheck:
             return _judge_integers(actual, expected)
         with np.errstate(all="ignore"):
             wide = dtypes.wide_dtype(self.actual.dtype_name, self.expected.dtype_name)
-            if wide.kind == "f" and {actual.dtype.name, expected.dtype.name} & {"int64", "uint64"}:
-                wide = np.dtype(np.longdouble)  # float64 would round them
+            if {actual.dtype.name, expected.dtype.name} & {"int64", "uint64"}:
+                wide = np.result_type(wide, np.longdouble)  # float64 would round them
             actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
             error = np.abs(actual - expected)
             finite = bool(np.isfinite(error.max(initial=0)))

@@ -1,6 +1,6 @@
 """Comparing one rank of two runs as programs: their results, and if need be their logic."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -31,7 +31,7 @@ from adump.analysis.regions.warm_ups import warm_up_of
 from adump.analysis.verdict.facts import Standing
 from adump.analysis.verdict.gather import FactFinder
 from adump.kernels.expected import Unchecked, operator_precision
-from adump.model.dump import Dump
+from adump.model.dump import Dump, Use
 from adump.model.errors import DamageError
 from adump.model.operator import ARRAY
 from adump.model.structure import ModuleCall
@@ -125,6 +125,18 @@ class _Comparison:
             others = (e for e in ends_of(program, self.outermost[at]) if e.identity not in fixed)
             ends = [*(pair[at] for pair in self.fixed), *others]
             self.ends.append(sorted(ends, key=lambda end: end.op))
+        self.cut_short = self._is_cut_short()
+
+    def _is_cut_short(self) -> bool:
+        """Whether a dump is incomplete, and the other run goes on from where it ends."""
+        paired = self.partners.keys(), self.partners.values()
+        last = [max(own, default=-1) for own in paired]
+        ours, theirs = (
+            sum(index > end for index in program.written)
+            for program, end in zip(self.programs, last, strict=True)
+        )
+        shorter = self.runs[ours > theirs].dump
+        return ours != theirs and bool(shorter.incomplete or shorter.stopped)
 
     def pairs_after_warm_up(self) -> list[Pair]:
         """The pairs anew, if either run has a warm-up that its steps did not show."""
@@ -147,7 +159,7 @@ class _Comparison:
         ]
 
     def as_recorded(self, known: Known) -> Findings:
-        pairs = pair_ends(self.ends, self.fixed, self.partner_keys())
+        pairs = pair_ends(self.ends, self.fixed, self.partner_keys(), (), self.cut_short)
         return self._findings([(*pair, None) for pair in pairs], known)
 
     def is_worthwhile(self) -> bool:
@@ -243,7 +255,9 @@ class _Comparison:
         split = split_batches(calls)
         sweep = Sweep(checker, Boundaries(sides, scopes, named, only_by_name=split), opaque)
         sweep.explore()
-        pairs = pair_ends(self.ends, self.fixed, self.partner_keys(), _contents(sweep))
+        pairs = pair_ends(
+            self.ends, self.fixed, self.partner_keys(), _values(sweep), self.cut_short
+        )
         for end, other in pairs:
             # Integers that were chosen may differ by rounding, and their scores say more.
             if end.role is not Role.CHOICE and end.tensor.size == other.tensor.size:
@@ -279,13 +293,12 @@ class _Comparison:
             for pair in found.pairs
         ]
         found.notes = [*_notes(sweep, faults), *([SCALED_LOSSES] if scaled and not faults else ())]
+        is_shared = sweep.agreed.__contains__, checker.is_known
         found.lone = [
             f"{end.name} is only in the {word} run"
-            for word, own, standings in zip(
-                ("actual", "expected"), lone, (ours, theirs), strict=True
-            )
-            for end in own
-            if end.op not in standings
+            for at, word in enumerate(() if self.cut_short else ("actual", "expected"))
+            for end in lone[at]
+            if not (end.op in (ours, theirs)[at] or all(map(is_shared[at], end.sources.writers)))
         ]
         return found
 
@@ -311,14 +324,21 @@ def _are_opaque(sides: Sequence[Side], ours: int, theirs: int) -> bool:
     return outline(sides[0], ours) == outline(sides[1], theirs)
 
 
-def _contents(sweep: Sweep) -> Sequence[Key]:
+def _values(sweep: Sweep) -> Sequence[Sequence[Key]]:
+    """Keys for a result's twin itself, and then for anything that may be a copy of it."""
     summaries = sweep.checker.index.summaries
 
-    def ours(end: End) -> Iterable[Hashable]:
+    def twins(end: End) -> list[Use]:
         twin = sweep.agreed.get(end.sources.writers[0])
-        return [content_of(summaries[twin.theirs])] if twin and twin.theirs in summaries else []
+        return [twin.theirs] if twin and twin.theirs in summaries else []
 
-    return ours, lambda end: [content_of(summaries[end.sources.writers[0]])]
+    def own(end: End) -> list[Use]:
+        return [end.sources.writers[0]]
+
+    def contents(sites: Callable[[End], list[Use]]) -> Key:
+        return lambda end: [content_of(summaries[site]) for site in sites(end)]
+
+    return (twins, own), (contents(twins), contents(own))
 
 
 def _notes(sweep: Sweep, faults: Sequence[Fault]) -> Iterable[str]:

@@ -17,11 +17,13 @@ def pair_ends(
     sides: Sequence[Sequence[End]],
     fixed: Sequence[tuple[End, End]],
     partners: Sequence[Key],
-    contents: Sequence[Key] = (),
+    values: Sequence[Sequence[Key]] = (),
+    cut_short: bool = False,
 ) -> list[tuple[End, End]]:
-    """By name, by equal `contents`, by being those of `partners`, and last by size and order.
+    """By name, by equal `values`, by being those of `partners`, and last by size and order.
 
-    The `fixed` pairs stand, and may be of two sizes.
+    The `fixed` pairs stand, and may be of two sizes. If a run was `cut_short`, its last values
+    are no results, so names and order say nothing.
     """
     found = dict(fixed)
     taken = set(found.values())
@@ -44,13 +46,15 @@ def pair_ends(
     def required(key: Key) -> Key:
         return lambda end: () if end.optional or end.role in _INNER else key(end)
 
-    by(_name, _name, as_many=True)
-    if contents:
-        by(*map(with_role, contents))
-        by(*map(required, contents))
+    if not cut_short:
+        by(_name, _name, as_many=True)
+    for narrowed in (with_role, required):
+        for keys in values:
+            by(*map(narrowed, keys))
     by(*map(with_role, partners))
-    by(_role, _role)
-    by(required(_any), required(_any))
+    if not cut_short:
+        by(_role, _role)
+        by(required(_any), required(_any))
     return [(end, found[end]) for end in sides[0] if end in found]
 
 

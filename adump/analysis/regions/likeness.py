@@ -88,6 +88,7 @@ class Summary(NamedTuple):
     norm: float
     total: float
     constant: bool  # such tensors are equal by chance
+    masked: float = 0.0  # the sum of what the norm and the total leave out
 
     @classmethod
     def of(cls, array: Array) -> "Summary":
@@ -95,10 +96,13 @@ class Summary(NamedTuple):
         flat = _reals(array.ravel("K") if floating else array.ravel("K").astype(np.float64))
         with np.errstate(all="ignore"):
             constant = bool(flat.min() == flat.max()) and (flat.size > 1 or flat[0] in (0, 1))
+            masked = 0.0
             if not _is_plain(flat):
-                flat = flat[np.isfinite(flat) & (flat > (_ANY_MASK if flat.size == 1 else MASK))]
-            norm = min(math.sqrt(flat @ flat), 1e300)
-            return cls(array.size, floating, norm, float(np.nan_to_num(flat.sum())), constant)
+                plain = np.isfinite(flat) & (flat > (_ANY_MASK if flat.size == 1 else MASK))
+                masked = float(np.nansum(flat[~plain].clip(_ANY_MASK, -_ANY_MASK)))
+                flat = flat[plain]
+            norm, total = min(math.sqrt(flat @ flat), 1e300), float(np.nan_to_num(flat.sum()))
+            return cls(array.size, floating, norm, total, constant, masked)
 
     def distance(self, other: "Summary") -> float:
         """No more than the relative error between the two tensors, in any order."""

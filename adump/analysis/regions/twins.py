@@ -14,7 +14,8 @@ _MOST_SCANNED = 200
 def content_of(summary: Summary) -> Hashable:
     """Equal for a value and its copies, casts and transposes."""
     scale = summary.norm or 1.0
-    return summary.size, summary.floating, f"{summary.norm:.10g}", round(summary.total / scale, 8)
+    figures = f"{summary.norm:.10g} {summary.masked:.10g}", round(summary.total / scale, 8)
+    return summary.size, summary.floating, *figures
 
 
 class Index:
@@ -40,7 +41,8 @@ class Index:
         stop = bisect.bisect_right(found, summary.norm * (1 + 2 * tolerance), key=_norm)
         window = found[max(start, at - _MOST_SCANNED) : min(stop, at + _MOST_SCANNED)]
         close = [other for other in window if summary.distance(other) <= tolerance]
-        for other in sorted(close, key=summary.distance)[:_MOST_TRIED]:
+        close.sort(key=lambda other: (summary.distance(other), abs(summary.masked - other.masked)))
+        for other in close[:_MOST_TRIED]:
             members = self._members[content_of(other)]
             first = min(bisect.bisect_left(members, (near,)), len(members) - 1)
             yield from members[first : first + _MOST_TRIED]

@@ -76,9 +76,10 @@ class Survey:
         return _spread(limits)
 
 
-def scale_finding(error: float) -> str:
+def scale_finding(error: float, why: str = "which no rounding is") -> str:
     way = "large" if error > 0 else "small"
-    return f"on average {100 * abs(error):.2g}% too {way}, which no rounding is"
+    percent = float(f"{100 * abs(error):.2g}")
+    return f"on average {percent:g}% too {way}, {why}"
 
 
 def _spread(limits: Limits) -> Array:
