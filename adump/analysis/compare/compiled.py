@@ -133,10 +133,8 @@ def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Cal
     is_complex = actual_type.kind == "c"
     parts, modulus = (2, _modulus) if is_complex else (1, _magnitude)
     squares_can_vanish = is_complex and any(side.itemsize == 8 for side in sides)
-    actual_at, expected_at = (
-        _complex_at if is_complex else _bfloat16_at if side.itemsize == 2 else _real_at
-        for side in sides
-    )
+    actual_part, expected_part = (_bfloat16_at if s.itemsize == 2 else _real_at for s in sides)
+    actual_at, expected_at = (_complex_at,) * 2 if is_complex else (actual_part, expected_part)
 
     def kernel(actual: Array, expected: Array, bound: Array, rtol: float, atol: float) -> Any:
         doubtful: Any = False
@@ -151,6 +149,14 @@ def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Cal
             limits = bound[start : start + _TILE]
             tile_error, to_beat = 0.0, worst_ratio * _BEYOND_A_TIE
             has_worse: Any = False
+            # Three loops, since one would need more vector registers than AVX2 has.
+            for i in range(got.size):
+                a, e = actual_part(got, i)[0], expected_part(due, i)[0]
+                aa, ee = _plus_product(aa, a, a), _plus_product(ee, e, e)
+                dd, ae = _plus_product(dd, a - e, a - e), _plus_product(ae, a, e)
+            for i in range(got.size if by_tolerance else 0):
+                a, e = actual_part(got, i)[0], expected_part(due, i)[0]
+                ulp = max(ulp, unsigned(_apart(ordinal(a), ordinal(e))))
             for i in range(got.size // parts):
                 a, a_imag = actual_at(got, i)
                 e, e_imag = expected_at(due, i)
@@ -160,18 +166,11 @@ def _kernel(actual_type: DType, expected_type: DType, by_tolerance: bool) -> Cal
                 mismatched += error > allowed
                 has_worse |= error > to_beat * allowed
                 total, offset = _plus(total, error), _plus(offset, d)
-                aa, ee = _plus_product(aa, a, a), _plus_product(ee, e, e)
-                dd, ae = _plus_product(dd, d, d), _plus_product(ae, a, e)
                 tile_error = _larger(tile_error, error)
                 if by_tolerance:
                     largest = _larger(largest, size)
-                    ulp = max(ulp, unsigned(_apart(ordinal(a), ordinal(e))))
-                    if is_complex:
-                        ulp = max(ulp, unsigned(_apart(ordinal(a_imag), ordinal(e_imag))))
                 if is_complex:
                     offset_imag = _plus(offset_imag, d_imag)
-                    aa, ee = _plus_product(aa, a_imag, a_imag), _plus_product(ee, e_imag, e_imag)
-                    dd, ae = _plus_product(dd, d_imag, d_imag), _plus_product(ae, a_imag, e_imag)
                     doubtful |= abs(error - allowed) < _MODULUS_DOUBT * error
                 if squares_can_vanish:
                     doubtful |= _is_tiny(d, d_imag) | (by_tolerance & _is_tiny(e, e_imag))
