@@ -64,6 +64,24 @@ def test_fused_attention_and_its_backward(kernel, dtype):
     assert dropping.verdict == "unchecked"
 
 
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "match"), (0, "fault"), (1.1, "fault")])
+def test_the_gradients_of_attention_scores_may_underflow_float16(scale, verdict):
+    """Most weights of a long row are tiny, and so are their products with a small gradient."""
+    q, k, v = (R(1, 1, length, 16).half() for length in (32, 1024, 1024))
+    q, k, grad = q / 8, k + 8, (4e-6 * R(q.shape)).half()
+    grad[..., :8, :] *= 1000
+    scores = q.float() @ k.float().mT
+    weights = scores.softmax(-1)
+    out = (weights @ v.float()).half()
+    mean = (grad.float() * out).sum(-1, keepdim=True)
+    slopes = (weights * (grad.float() @ v.float().mT - mean)).half().float()
+    found = scale * slopes @ k.float(), slopes.mT @ q.float(), weights.mT @ grad.float()
+    given = {"grad_out": grad, "query": q, "key": k, "value": v, "out": out}
+    given |= {"logsumexp": scores.logsumexp(-1), "dropout_p": 0.0, "is_causal": False, "scale": 1.0}
+    name = f"{FUSED}_flash_attention_for_cpu_backward.default"
+    assert judged(name, given, [tensor.half() for tensor in found]).verdict == verdict
+
+
 @pytest.mark.parametrize(("fill", "verdict"), [(0, "match"), (torch.nan, "match"), (1, "fault")])
 def test_a_fully_masked_row_is_zero_or_nan(fill, verdict):
     (q, k, v), mask = R(3, 1, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool)

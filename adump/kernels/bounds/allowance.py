@@ -72,6 +72,7 @@ class Arithmetic:
     additions: Array | None = None  # for each element, how many are rounded on their own (atomics)
     multiplies: bool = False  # though of an unknown kind, it may be a product of two inputs
     flushed_factor: float = 1.0  # the most that multiplies an input which may be flushed to zero
+    step_factor: float = 1.0  # the most that multiplies a step which may underflow its 16-bit type
 
     @property
     def narrow(self) -> bool:
@@ -113,7 +114,7 @@ class Arithmetic:
     @property
     def underflow(self) -> float:
         flushed = SMALLEST_NORMAL if min(self.computed.bits, self.stored.bits) <= 32 else 0
-        lost = max(self.computed.tiny, flushed * self.flushed_factor)
+        lost = max(self.computed.tiny * self.step_factor, flushed * self.flushed_factor)
         return max(self.stored.tiny, lost * math.sqrt(self.terms))
 
 

@@ -48,6 +48,9 @@ def _with_inner_sums(call: AtenCall, how: Arithmetic, actual: Tensor) -> Arithme
         position = returns.index(actual.name) if actual.name in returns else 0
         terms = definition.terms(call.arguments, position) if definition.terms else 1
         scatters = definition.scatters
+        if how.narrow and position < len(definition.multipliers):
+            sizes = call.arguments[definition.multipliers[position]].abs().nan_to_num(0, 0)
+            how = replace(how, step_factor=max(float(sizes.max()) if sizes.numel() else 0, 1))
     else:
         terms = max(_step_terms(step, shapes) for step, shapes in call.steps)
         scatters = any(step.base in catalogue.SCATTERS for step, _ in call.steps)

@@ -105,6 +105,7 @@ def flash(
     f"{_FUSED}_flash_attention_for_cpu_backward {_FUSED}_cudnn_attention_backward",
     Kind.PRODUCT,
     terms=_terms,
+    multipliers=("key", "query", "grad_out"),
 )
 def fused_backward(
     grad_out: Tensor,
@@ -125,7 +126,12 @@ def fused_backward(
     return attention.backward(grad_out, out, _unpadded(logsumexp, query))[:3]
 
 
-@defines(f"{_FUSED}_flash_attention_backward", Kind.PRODUCT, terms=_terms)
+@defines(
+    f"{_FUSED}_flash_attention_backward",
+    Kind.PRODUCT,
+    terms=_terms,
+    multipliers=("key", "query", "grad_out"),
+)
 def flash_backward(
     grad_out: Tensor,
     query: Tensor,
@@ -142,7 +148,12 @@ def flash_backward(
     return Attention(query, key, value, scale, ahead=ahead).backward(grad_out, out, logsumexp)[:3]
 
 
-@defines(f"{_FUSED}_efficient_attention_backward", Kind.PRODUCT, terms=_terms)
+@defines(
+    f"{_FUSED}_efficient_attention_backward",
+    Kind.PRODUCT,
+    terms=_terms,
+    multipliers=("key", "query", "grad_out_"),
+)
 def efficient_backward(
     grad_out_: Tensor,
     query: Tensor,

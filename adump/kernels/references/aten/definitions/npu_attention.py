@@ -128,7 +128,13 @@ def fusion_attention(
     return result, None
 
 
-@defines("npu.npu_fusion_attention_grad", Kind.PRODUCT, terms=_terms, ignored=_IGNORED)
+@defines(
+    "npu.npu_fusion_attention_grad",
+    Kind.PRODUCT,
+    terms=_terms,
+    multipliers=("key", "query", "dy"),
+    ignored=_IGNORED,
+)
 def fusion_attention_grad(
     query: Tensor,
     key: Tensor,

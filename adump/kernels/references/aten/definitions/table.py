@@ -31,6 +31,8 @@ class Definition:
     terms: Callable[[Mapping[str, Any], int], int] | None = None  # by arguments and result
     cancels: bool = False  # it subtracts inside, so its error follows its first argument
     scatters: bool = False  # it may round after each term that it adds
+    # For each result that ends in a product of a rounded step: the argument that multiplies it.
+    multipliers: Sequence[str] = ()
     ignored: Sequence[str] = ()  # arguments that do not affect the results
 
     @cached_property
