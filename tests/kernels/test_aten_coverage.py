@@ -1,11 +1,14 @@
 """Composite operators, second opinions, several right answers, and forged arguments."""
 
+import gc
+
 import pytest
 import torch
 from torch import linalg
 from torch.nn import functional
 
 import adump
+from adump.kernels.references.aten.calls import AtenCall
 from adump.kernels.registry import References
 from tests.support.forging import assert_judges, judged, verdicts
 from tests.support.torch_faults import Fault, Planted
@@ -273,3 +276,15 @@ def test_addcdiv_may_lose_a_numerator_that_underflows():
 def test_adding_an_epsilon_in_bfloat16_is_no_truncation():
     x = torch.cat([torch.logspace(-9, -6, 400), torch.rand(30_000) + 1]).bfloat16()
     assert judged(*called("add.Tensor", x, 1e-8)).verdict == "match"
+
+
+def test_a_judged_call_is_freed_without_the_garbage_collector():
+    """Its inputs and float64 results are large, and the collector may not run for many calls."""
+    call = called("mm", R(3, 4), R(4, 5))
+    gc.collect()
+    gc.disable()
+    try:
+        assert judged(*call).verdict == "match"
+        assert not [found for found in gc.get_objects() if type(found) is AtenCall]
+    finally:
+        gc.enable()

@@ -34,8 +34,8 @@ def _adds_exactly(how: Arithmetic, inputs: Sequence[Tensor], exact: Array) -> bo
     """Whether it adds whole numbers, or their products, and no partial sum can need rounding."""
     if how.narrow or how.kind is Kind.GENERAL or exact.dtype.kind != "f":
         return False
-    if how.kind is not Kind.SUM and not _is_whole(exact):  # the terms may be a function of them
-        return False
+    if how.kind is not Kind.SUM and not all(map(_is_whole, Tensor.of(exact).blocks())):
+        return False  # the terms may be a function of the inputs
     largest = how.terms
     for tensor in inputs:
         peak = 1.0

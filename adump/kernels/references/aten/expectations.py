@@ -1,9 +1,9 @@
 """What each result of an ATen operator should be."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -45,12 +45,13 @@ def expectations(op: Operator) -> list[Expected | None]:
         if linalg.judges(call):
             _check_width(call)
             return linalg.expectations(call)
-        runs = _Evaluation(call)
-        made = runs.native if call.kind is Kind.EXACT else runs.exact
+        evaluation = _Evaluation(call)
+        made = evaluation.native if call.kind is Kind.EXACT else evaluation.exact
         if missing := made.keys() - {tensor.name for tensor in op.results}:
             raise Violation(f"it did not return its {min(missing)}")
         _check_width(call)
-        found = [runs.expected(position, tensor) for position, tensor in enumerate(op.results)]
+        runs = cache(evaluation.runs)
+        found = [evaluation.expected(at, tensor, runs) for at, tensor in enumerate(op.results)]
         if not any(found) and any(tensor.size for tensor in op.results):
             raise Unchecked("none of its results can be judged")
         unspecified.check_decided(call, found)
@@ -126,8 +127,9 @@ class _Evaluation:
             return self.native
         return ties.in_recorded_order(self.call, self.call.exact)
 
-    @cached_property
     def runs(self) -> Runs:
+        """They refer to `self`. Kept on it, all its arrays would wait for the garbage collector."""
+
         def nudged(nudge: Nudge) -> Arrays:
             with contextlib.suppress(*REFUSALS):
                 return self.call.run(torch.float64, nudge)
@@ -151,7 +153,7 @@ class _Evaluation:
     def decomposed_natively(self) -> NamedArrays:
         return second_opinion.results(self.call, self._in_recorded_types)
 
-    def expected(self, position: int, actual: Tensor) -> Expected | None:
+    def expected(self, position: int, actual: Tensor, runs: Callable[[], Runs]) -> Expected | None:
         call, name = self.call, actual.name
         rounds = call.kind is not Kind.EXACT and dtypes.is_floating(actual.dtype_name)
         values = (self.exact if rounds else self.native).get(name)
@@ -164,7 +166,7 @@ class _Evaluation:
             return Expected(Tensor.of(values))
         if not rounds:
             return self._unrounded(actual, values)
-        judge = partial(rounded, self.runs, name, how=arithmetic(call, position, values))
+        judge = partial(rounded, runs(), name, how=arithmetic(call, position, values))
         other = self.decomposed_exactly.get(name)
         return second_opinion.reviewed(self.op, actual, judge(actual=actual), values, other, judge)
 
