@@ -41,7 +41,7 @@ def as_value(value):
 
 def as_operator(model, values, results):
     """The model's one node as a capture records it."""
-    (node,) = model.nodes
+    (node,) = model.graph.nodes
     inputs = []
 
     def keep(value):
@@ -84,11 +84,11 @@ def operators(case, path):
     onnx.save(case.model, path)
     model = OnnxModel(path)
     given, published = ([*map(as_value, side)] for side in case.data_sets[0])
-    values = {name: model.array(tensor) for name, tensor in model.constants.items()}
+    values = {name: model.array(tensor) for name, tensor in model.graph.constants.items()}
     values |= {info.name: value for info, value in zip(case.model.graph.input, given, strict=False)}
     found = {"published": as_operator(model, values, published)}
     with contextlib.suppress(Exception):  # it lacks the opset, the operator or the type
-        made = NodeRunner(model, None, 0).run(model.nodes[0], values, ())
+        made = NodeRunner(model, None, 0).run(model.graph.nodes[0], values, ())
         found["onnxruntime"] = as_operator(model, values, made.values())
     return found
 
