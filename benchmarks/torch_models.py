@@ -76,7 +76,7 @@ def judge(title, path):
     ops = [op for op in adump.diff(path).ops if op.index in wanted]
     verdicts = Counter(str(op.verdict) for op in ops)
     checked = len(ops) - verdicts["unchecked"]
-    figure(f"{title}: false alarms", checked - verdicts["match"], at_most=0)
+    figure(f"{title}: alarms", checked - verdicts["match"], at_most=0)
     figure(f"{title}: checked, of {len(ops)}", 100 * checked / len(ops), "%", at_least=95)
     for op in {op.type: op for op in ops if op.verdict != "match"}.values():
         wrong = [r.comparison for r in op.results if not r.comparison.passed]
