@@ -82,6 +82,20 @@ def test_the_gradients_of_attention_scores_may_underflow_float16(scale, verdict)
     assert judged(name, given, [tensor.half() for tensor in found]).verdict == verdict
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0, "match"), (0.01, "fault")])
+def test_a_huge_masked_key_excuses_no_error_in_a_float16_gradient(error, verdict):
+    q, k, v = (R(1, 1, length, 16).half() for length in (32, 1024, 1024))
+    k[..., -1, 0] = 30_000
+    mask = torch.ones(32, 1024, dtype=torch.bool).tril()
+    out, grad, gradients = with_gradients(attention(mask), q, k, v)
+    gradients[0][..., 0, :] += error  # the first query sees one key, so its gradient is zero
+    saved = (q.float() @ k.float().mT / 4).masked_fill(~mask, -torch.inf).logsumexp(-1)
+    given = {"grad_out": grad, "query": q, "key": k, "value": v, "out": out}
+    given |= {"logsumexp": saved, "dropout_p": 0.0, "is_causal": True}
+    name = f"{FUSED}_flash_attention_for_cpu_backward.default"
+    assert judged(name, given, gradients).verdict == verdict
+
+
 @pytest.mark.parametrize(("fill", "verdict"), [(0, "match"), (torch.nan, "match"), (1, "fault")])
 def test_a_fully_masked_row_is_zero_or_nan(fill, verdict):
     (q, k, v), mask = R(3, 1, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool)

@@ -9,6 +9,7 @@ import torch
 
 from adump.kernels.bounds.allowance import SINGLE, Arithmetic
 from adump.kernels.bounds.kinds import Kind
+from adump.kernels.bounds.tolerances import typical_magnitude
 from adump.kernels.expected import operator_precision, working_precision
 from adump.kernels.references.aten import catalogue
 from adump.kernels.references.aten.calls import AtenCall
@@ -18,6 +19,7 @@ from adump.model.dtypes import Array, Precision
 from adump.model.tensor import Tensor
 
 _TERMS_PER_MMA = 8  # a tensor core adds at least so many products before it rounds
+_OUTLIER_FROM = 8  # times the typical magnitude
 _SOURCES = ("grad_output", "source", "values", "src")
 
 
@@ -49,13 +51,22 @@ def _with_inner_sums(call: AtenCall, how: Arithmetic, actual: Tensor) -> Arithme
         terms = definition.terms(call.arguments, position) if definition.terms else 1
         scatters = definition.scatters
         if how.narrow and position < len(definition.multipliers):
-            sizes = call.arguments[definition.multipliers[position]].abs().nan_to_num(0, 0)
-            how = replace(how, step_factor=max(float(sizes.max()) if sizes.numel() else 0, 1))
+            multiplier = call.arguments[definition.multipliers[position]]
+            how = replace(how, step_factor=_step_factor(multiplier))
     else:
         terms = max(_step_terms(step, shapes) for step, shapes in call.steps)
         scatters = any(step.base in catalogue.SCATTERS for step, _ in call.steps)
     additions = np.broadcast_to(terms, actual.shape) if scatters else None
     return replace(how, terms=max(terms, 1), additions=additions)
+
+
+def _step_factor(multiplier: torch.Tensor) -> float:
+    """Its largest magnitude, outliers aside: one at a masked position must excuse nothing."""
+    if not multiplier.numel():
+        return 1.0
+    largest = float(multiplier.abs().nan_to_num(0, 0).max())
+    typical = typical_magnitude(Tensor.of(torch_adapter.to_numpy(multiplier)))
+    return max(min(largest, _OUTLIER_FROM * typical), 1.0)
 
 
 def _step_terms(step: Step, shapes: dict[str, torch.Size]) -> int:
