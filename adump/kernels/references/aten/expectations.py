@@ -128,7 +128,11 @@ class _Evaluation:
         return ties.in_recorded_order(self.call, self.call.exact)
 
     def runs(self) -> Runs:
-        """They refer to `self`. Kept on it, all its arrays would wait for the garbage collector."""
+        """The ways to run the call again.
+
+        The caller caches this. Storing it on `self` would make a reference cycle, which keeps
+        the call's large arrays alive until the next garbage collection.
+        """
 
         def nudged(nudge: Nudge) -> Arrays:
             with contextlib.suppress(*REFUSALS):
